@@ -1,0 +1,1 @@
+"""The `tq-eval` command. Only `tq_eval.baselines` is a public Python API."""

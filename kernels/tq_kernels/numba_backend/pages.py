@@ -1,0 +1,151 @@
+"""Numba's view of packed pages, and the two products that read them: scores from keys and sums of values."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import carray, float32, njit, uint16, uint32
+
+from ..format import GROUPS, LANES, PAGE, Pages, Segment, offsets
+from . import simd
+
+ROWS = 4  # queries that share one unpacking: their accumulators fill half of AVX2's registers
+
+# Sums may be reordered so that they vectorize; infinities and NaN keep their meaning.
+_OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
+serial = njit(**_OPTIONS)
+inlined = njit(forceinline=True, **_OPTIONS)
+parallel = njit(parallel=True, **_OPTIONS)
+
+Addresses = tuple[int, ...]
+
+
+class PageArrays(NamedTuple):
+    """format.Pages with batch and heads as one axis, and bfloat16 as its bits."""
+
+    words: np.ndarray
+    scales: np.ndarray
+    means: np.ndarray
+    order: np.ndarray
+    stretch: np.ndarray
+    levels: np.ndarray
+    rotation: np.ndarray
+    segments: np.ndarray  # [segments, (channels, width, curve, first channel, first word)]
+
+
+@functools.cache
+def _segment_table(segments: tuple[Segment, ...]) -> np.ndarray:
+    rows = [(one.channels, one.width, one.curve, *offsets(segments, index)) for index, one in enumerate(segments)]
+    return np.array(rows, dtype=np.int64)
+
+
+@functools.cache
+def _segment_table_address(segments: tuple[Segment, ...]) -> int:
+    return _segment_table(segments).ctypes.data
+
+
+def addresses(pages: Pages) -> Addresses:
+    """Plain integers cross into Numba several times faster than arrays, which a short context would notice."""
+    (segments, levels, rotation), words, scales, means, order, stretch = pages
+    batch, heads, capacity, words_a_page = words.shape
+    return (
+        *(words.data_ptr(), scales.data_ptr(), means.data_ptr(), order.data_ptr(), stretch.data_ptr()),
+        *(levels.data_ptr(), rotation.data_ptr(), _segment_table_address(segments)),
+        *(batch * heads, capacity, words_a_page, means.shape[3], *levels.shape, *rotation.shape),
+    )
+
+
+@serial
+def arrays(at: Addresses) -> PageArrays:
+    heads, capacity, words_a_page, mean_dim, segments, level_count, coded, dim = at[8:]
+    return PageArrays(
+        carray(simd.pointer(at[0]), (heads, capacity, words_a_page), np.uint16),
+        carray(simd.pointer(at[1]), (heads, capacity, segments, PAGE), np.uint16),
+        carray(simd.pointer(at[2]), (heads, capacity, mean_dim), np.uint16),
+        carray(simd.pointer(at[3]), (heads, dim), np.uint16),
+        carray(simd.pointer(at[4]), (heads, dim), np.float32),
+        carray(simd.pointer(at[5]), (segments, level_count), np.float32),
+        carray(simd.pointer(at[6]), (coded, dim), np.float32),
+        carray(simd.pointer(at[7]), (segments, 5), np.int64),
+    )
+
+
+@inlined
+def from_bfloat16(bits: int) -> float:
+    return simd.float_from_bits(uint32(bits) << uint32(16))
+
+
+@inlined
+def reader(pages: PageArrays, head: int, page: int, segment: int) -> Any:
+    """What `levels_at` needs to know of one segment in one page."""
+    described = pages.segments[segment]
+    width, curve = described[1], described[2]
+    step = float32(1.0) / float32(1 << curve)
+    lowest = step * float32(1 - (1 << width)) * float32(0.5)
+    return pages.words[head, page, described[4] :], pages.levels[segment], described[0] // 2, width, curve, step, lowest
+
+
+@inlined
+def levels_at(source: Any, code: int, stream: int) -> Any:
+    """The levels of LANES tokens in one channel."""
+    words, table, streams, width, curve, step, lowest = source
+    bit = code * width
+    low = ((bit >> 4) * streams + stream) * LANES
+    high = (((bit + width - 1) >> 4) * streams + stream) * LANES
+    codes = simd.unpack(words, low, high, uint16(bit & 15), uint16((1 << width) - 1))
+    if curve:
+        return simd.bend(simd.multiply_add(codes, simd.splat(step), simd.splat(lowest)))
+    return simd.look_up(table, codes)
+
+
+@serial
+def add_scores(pages: PageArrays, head: int, page: int, folded: np.ndarray, scores: np.ndarray) -> None:
+    """scores [ROWS, PAGE] += folded.T @ coords.T, for folded [coded channels, ROWS]."""
+    for segment in range(len(pages.segments)):
+        source = reader(pages, head, page, segment)
+        streams = source[2]
+        scales = pages.scales[head, page, segment]
+        for group in range(GROUPS):
+            sum0 = sum1 = sum2 = sum3 = simd.splat(0.0)
+            for half in range(2):
+                queries = folded[pages.segments[segment, 3] + half * streams :]
+                for stream in range(streams):
+                    levels = levels_at(source, half * GROUPS + group, stream)
+                    sum0 = simd.multiply_add(levels, simd.splat(queries[stream, 0]), sum0)
+                    sum1 = simd.multiply_add(levels, simd.splat(queries[stream, 1]), sum1)
+                    sum2 = simd.multiply_add(levels, simd.splat(queries[stream, 2]), sum2)
+                    sum3 = simd.multiply_add(levels, simd.splat(queries[stream, 3]), sum3)
+            scale = simd.load_bfloat16(scales, group * LANES)
+            for row, total in enumerate((sum0, sum1, sum2, sum3)):
+                at = row * PAGE + group * LANES
+                simd.store(scores, at, simd.multiply_add(total, scale, simd.load(scores, at)))
+
+
+@serial
+def add_weighted(pages: PageArrays, head: int, page: int, weights: np.ndarray, sums: np.ndarray) -> None:
+    """sums [coded channels, ROWS, LANES] += weights · coords, each lane summing its own tokens.
+
+    weights is [2 * ROWS, PAGE]; its second half is scratch space.
+    """
+    for segment in range(len(pages.segments)):
+        source = reader(pages, head, page, segment)
+        streams = source[2]
+        scales = pages.scales[head, page, segment]
+        for row in range(ROWS):
+            for at in range(0, PAGE, LANES):
+                scaled = simd.multiply(simd.load(weights, row * PAGE + at), simd.load_bfloat16(scales, at))
+                simd.store(weights, (ROWS + row) * PAGE + at, scaled)
+        for half in range(2):
+            for stream in range(streams):
+                at = (pages.segments[segment, 3] + half * streams + stream) * ROWS * LANES
+                sum0, sum1 = simd.load(sums, at), simd.load(sums, at + LANES)
+                sum2, sum3 = simd.load(sums, at + 2 * LANES), simd.load(sums, at + 3 * LANES)
+                for group in range(GROUPS):
+                    levels = levels_at(source, half * GROUPS + group, stream)
+                    token = ROWS * PAGE + group * LANES
+                    sum0 = simd.multiply_add(levels, simd.load(weights, token), sum0)
+                    sum1 = simd.multiply_add(levels, simd.load(weights, token + PAGE), sum1)
+                    sum2 = simd.multiply_add(levels, simd.load(weights, token + 2 * PAGE), sum2)
+                    sum3 = simd.multiply_add(levels, simd.load(weights, token + 3 * PAGE), sum3)
+                for row, total in enumerate((sum0, sum1, sum2, sum3)):
+                    simd.store(sums, at + row * LANES, total)

@@ -1,0 +1,87 @@
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from tq_hf import TurboQuantCache
+from tq_hf.compat import CACHE_KEYWORD
+
+ROOT = Path(__file__).parents[1]
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
+TRITON = pytest.param("triton", marks=needs_triton)
+
+
+def device_for(backend):
+    return "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"
+
+
+def llama_config(dim=64, layers=1, heads=2, group=2, **fields):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 128, "max_position_embeddings": 4096}
+    tokens = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": 0, "initializer_range": 0.1}
+    return LlamaConfig(
+        head_dim=dim,
+        num_hidden_layers=layers,
+        num_key_value_heads=heads,
+        num_attention_heads=heads * group,
+        **(sizes | tokens | fields),
+    )
+
+
+def tiny_model(config=None, seed=0, **options):
+    torch.manual_seed(seed)
+    return AutoModelForCausalLM.from_config(config or llama_config(layers=2), **options).eval()
+
+
+def using(cache):
+    return {CACHE_KEYWORD: cache}
+
+
+def relative_error(actual, expected):
+    actual, expected = actual.detach().double().cpu(), expected.detach().double().cpu()
+    assert actual.shape == expected.shape
+    return float((actual - expected).norm() / expected.norm())
+
+
+def feed(cache, keys, values, query=None, mask=None, layer=0):
+    """One step of one layer, as a model runs it."""
+    query = torch.randn_like(keys[:, :, -1:]) if query is None else query
+    return scaled_dot_product_attention(query, *cache.update(keys, values, layer), mask, enable_gqa=True)
+
+
+def filled(keys, values, **options):
+    cache = TurboQuantCache(llama_config(keys.shape[3], heads=keys.shape[1]), **options)
+    feed(cache, keys, values)
+    return cache
+
+
+def packed_tokens(cache):
+    cache.nbytes  # noqa: B018 (packs a pending layer)
+    return max((layer.history.packed for layer in cache.layers if getattr(layer, "history", None)), default=0)
+
+
+def exact_attention(query, keys, values, mask=None, scale=None):
+    mask = mask if mask is None or mask.dtype == torch.bool else mask.double()
+    return scaled_dot_product_attention(
+        query.double(), keys.double(), values.double(), mask, scale=scale, enable_gqa=True
+    )
+
+
+def child_environment():
+    """For a child process that sees this checkout, and Triton's compiler in place of its interpreter."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    paths = [environment.get("PYTHONPATH"), *(str(ROOT / folder) for folder in (".", "kernels", "eval", "tests"))]
+    return environment | {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "OMP_NUM_THREADS": "1"}
+
+
+def run_python(*arguments):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, env=child_environment(), capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout

@@ -1,0 +1,14 @@
+"""Argument checks shared by the public classes."""
+
+import numbers
+
+MAX_DIM = 16384  # a rotation is dim² floats: 1 GiB here
+
+
+def require_integer(name: str, value: object, lowest: int, highest: int | None = None) -> int:
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        number = int(value)
+        if number >= lowest and (highest is None or number <= highest):
+            return number
+    limits = f"of {lowest} or more" if highest is None else f"from {lowest} to {highest}"
+    raise ValueError(f"{name} must be an integer {limits}, not {value!r}.")
