@@ -68,7 +68,9 @@ class TurboQuantCache(DynamicCache):
         self._skipped = sorted(
             {require_integer("An index in skip_layers", i, -count, count - 1) % count for i in skip_layers}
         )
-        self._replace_layers(getattr(text_config, "max_position_embeddings", None))
+        for index, is_sliding in compressible_layers(self.layers, text_config).items():
+            self.layers[index] = DynamicLayer() if index in self._skipped else PackedLayer(self._shared, index)
+            self.layers[index].is_sliding = is_sliding
         if not any(isinstance(layer, PackedLayer) for layer in self.layers):
             warnings.warn(
                 "TurboQuantCache will compress nothing: every layer of this model is skipped, recurrent, or has a "
@@ -77,20 +79,6 @@ class TurboQuantCache(DynamicCache):
             )
         elif (dim := self._model_shape["head_dim"]) and not hasattr(text_config, "kv_lora_rank"):
             plan(options, dim, dim)  # so that a ceiling that cannot be met fails here, not in the first forward
-
-    def _replace_layers(self, context: int | None) -> None:
-        # One mask serves all sliding layers, so either all of them keep their whole history or none does.
-        sliding = [layer for layer in self.layers if getattr(layer, "is_sliding", False)]
-        long_windows = context is not None and all(
-            type(layer) is DynamicSlidingWindowLayer and 4 * layer.sliding_window >= context for layer in sliding
-        )
-        for index, layer in enumerate(self.layers):
-            is_sliding = type(layer) is DynamicSlidingWindowLayer
-            if type(layer) is DynamicLayer or (is_sliding and long_windows):
-                self.layers[index] = (
-                    DynamicLayer() if index in self._skipped else PackedLayer(self._shared, index, is_sliding)
-                )
-                self.layers[index].is_sliding = is_sliding
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
@@ -145,6 +133,19 @@ class TurboQuantCache(DynamicCache):
 
 
 _settle = torch.compiler.disable(Shared.settle)
+
+
+def compressible_layers(layers: list[Any], text_config: PreTrainedConfig) -> dict[int, bool]:
+    """The layers whose whole history is worth holding compressed, and whether each is a sliding one."""
+    context = getattr(text_config, "max_position_embeddings", None)
+    # One mask serves all sliding layers, so either all of them keep their whole history or none does.
+    long_windows = context is not None and all(
+        type(layer) is DynamicSlidingWindowLayer and 4 * layer.sliding_window >= context
+        for layer in layers
+        if getattr(layer, "is_sliding", False)
+    )
+    kinds = (DynamicLayer, DynamicSlidingWindowLayer) if long_windows else (DynamicLayer,)
+    return {index: layer.is_sliding for index, layer in enumerate(layers) if type(layer) in kinds}
 
 
 def _model_shape(config: PreTrainedConfig) -> dict[str, Any]:

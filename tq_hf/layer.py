@@ -10,7 +10,7 @@ from transformers.cache_utils import DynamicLayer
 
 from tq_kernels.backend import Backend, select_backend
 from tq_kernels.coding import dense, plain_tensors
-from tq_kernels.format import Codec, History, Segment
+from tq_kernels.format import Codec, History
 
 from . import history as histories
 from .calibration import Calibration
@@ -19,11 +19,11 @@ from .compat import cropped_length
 from .lazy import KEYS, VALUES, AttentionCall, lazy_pair
 from .options import Options
 from .packing import pack, real_tokens
-from .plan import plan
+from .plan import Segments, plan
 
 _MOST_FUSED_QUERIES = 128  # a KV head; beyond this, decoding the layer once is less work than unpacking it for each
 _FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_LOGIT_ERROR_LIMIT = 2.0
+_LOGIT_ERROR_LIMIT = 1.0  # an error this large changes attention weights by a factor of e
 
 
 class Shared:
@@ -32,7 +32,7 @@ class Shared:
     def __init__(self, options: Options, backend: str) -> None:
         self.options = options
         self.backend = backend
-        self.codecs: dict[tuple[tuple[Segment, ...], torch.device], Codec] = {}
+        self.codecs: dict[tuple[Segments, torch.device], Codec] = {}
         self.pending: weakref.ref[PackedLayer] | None = None
         self.warned_dense = False
         self.noisy_layers: list[int] = []
@@ -47,7 +47,10 @@ class Shared:
             layer.settle(None)
         self.pending = None
 
-    def codec(self, segments: tuple[Segment, ...], device: torch.device, stored: Codec | None = None) -> Codec:
+    def segments(self, key_dim: int, value_dim: int) -> tuple[Segments, Segments]:
+        return plan(self.options, key_dim, value_dim)
+
+    def codec(self, segments: Segments, device: torch.device, stored: Codec | None = None) -> Codec:
         if (segments, device) not in self.codecs:
             with plain_tensors(device):
                 self.codecs[segments, device] = (stored or build_codec(segments, self.options.seed)).to(device)
@@ -57,10 +60,9 @@ class Shared:
 class PackedLayer(DynamicLayer):
     """Holds every token it is given, also for a sliding layer: there the mask enforces the window."""
 
-    def __init__(self, shared: Shared, index: int, is_sliding: bool) -> None:  # DynamicLayer's would assign `keys`
+    def __init__(self, shared: Shared, index: int) -> None:  # DynamicLayer's would assign `keys`
         self.shared = shared
         self.index = index
-        self.is_sliding = is_sliding
         self.history: History | None = None
         self.calibration: Calibration | None = None
         self.path = "unused"
@@ -105,7 +107,7 @@ class PackedLayer(DynamicLayer):
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         options, device = self.shared.options, key_states.device
         select_backend(self.shared.backend, device)
-        key_segments, value_segments = plan(options, key_states.shape[3], value_states.shape[3])
+        key_segments, value_segments = self.shared.segments(key_states.shape[3], value_states.shape[3])
         codecs = self.shared.codec(key_segments, device), self.shared.codec(value_segments, device)
         self.history = histories.empty(key_states, value_states, codecs, centred=options.adaptive)
         with plain_tensors(device):
@@ -278,9 +280,12 @@ class _Step:
             output = call.over(self._decoded(KEYS).to(query.dtype), self._decoded(VALUES).to(query.dtype))
         else:
             output = self.backend.attend(query, history, mask, call.scale)
-        if layer.history is history and layer.shared.pending is not None and layer.shared.pending() is layer:
-            layer.settle(call, self.new_tokens)
         return output
+
+    def observe(self, call: AttentionCall) -> None:
+        layer, pending = self.layer, self.layer.shared.pending
+        if layer.history is self.history and pending is not None and pending() is layer:
+            layer.settle(call, self.new_tokens)
 
 
 @torch.compiler.disable

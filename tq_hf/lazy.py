@@ -51,6 +51,9 @@ class Step(Protocol):
 
     def attend(self, call: AttentionCall) -> Tensor: ...
 
+    def observe(self, call: AttentionCall) -> None:
+        """Called after `attend`: the first place where a cache can see queries and padding."""
+
 
 class LazyTensor(Tensor):
     """[batch, heads, tokens, dim], or that with heads repeated: as an axis after them, or merged into them."""
@@ -142,7 +145,10 @@ def _attend(
     if torch.is_autocast_enabled(query.device.type):
         query = query.to(torch.get_autocast_dtype(query.device.type))
     scale = 1 / math.sqrt(dim) if scale is None else scale
-    return key.step.attend(AttentionCall(query, attn_mask, dropout_p, is_causal, scale))
+    call = AttentionCall(query, attn_mask, dropout_p, is_causal, scale)
+    output = key.step.attend(call)
+    key.step.observe(call)
+    return output
 
 
 def _sizes(args: tuple[Any, ...]) -> tuple[Any, ...]:

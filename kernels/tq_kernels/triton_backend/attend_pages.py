@@ -29,32 +29,60 @@ def masked(scores: tl.tensor, mask_ptrs: tl.tensor, exists: tl.tensor) -> tl.ten
 
 
 @triton.jit
+def _stretched(
+    query_ptrs: tl.tensor,
+    channel_stride: tl.tensor,
+    keys: tl.tuple,
+    head: tl.tensor,
+    rank: tl.tensor,
+    KEYS: tl.constexpr,
+) -> tl.tensor:
+    _, _, _, order_ptr, stretch_ptr, _, _ = keys
+    order = tl.load(order_ptr + head * KEYS.dim + rank, rank < KEYS.dim, 0).to(tl.int32)
+    stretch = tl.load(stretch_ptr + head * KEYS.dim + rank, rank < KEYS.dim, 0.0)
+    return tl.load(query_ptrs[None, :] + order[:, None] * channel_stride).to(tl.float32) * stretch[:, None]
+
+
+@triton.jit
+def _add_folded(
+    halves: tl.tuple,
+    queries: tl.tensor,
+    rotation_ptr: tl.tensor,
+    rank: tl.tensor,
+    KEYS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tuple:
+    stream = tl.arange(0, TILE.size)[:, None]
+    added: tl.tuple = ()
+    for half in tl.static_range(2):
+        rotation_ptrs = rotation_ptr + (TILE.channel + half * TILE.streams + stream) * KEYS.dim + rank[None, :]
+        rotation = tl.load(rotation_ptrs, (stream < TILE.valid) & (rank < KEYS.dim)[None, :], 0.0)
+        added += (tl.dot(rotation.to(tl.float16), queries, halves[half]),)
+    return added
+
+
+@triton.jit
 def _fold(
     query_ptrs: tl.tensor, channel_stride: tl.tensor, keys: tl.tuple, head: tl.tensor, KEYS: tl.constexpr
 ) -> tl.tuple:
     """The queries in the keys' basis, two [size, ROWS] halves a tile, and the [ROWS] factor taken out of them."""
-    _, _, _, order_ptr, stretch_ptr, _, rotation_ptr = keys
-    channel = tl.arange(0, KEYS.dim_block)
-    exists = channel < KEYS.dim
-    order = tl.load(order_ptr + head * KEYS.dim + channel, mask=exists, other=0).to(tl.int32)
-    stretch = tl.load(stretch_ptr + head * KEYS.dim + channel, mask=exists, other=0.0)
-    queries = tl.load(query_ptrs[None, :] + order[:, None] * channel_stride).to(tl.float32) * stretch[:, None]
-    factor = tl.maximum(tl.max(tl.abs(queries), 0), _TINY)
-    queries = (queries / factor[None, :]).to(tl.float16)
+    _, _, _, _, _, _, rotation_ptr = keys
+    whole = _stretched(query_ptrs, channel_stride, keys, head, tl.arange(0, KEYS.dim_block), KEYS)
+    factor = tl.maximum(tl.max(tl.abs(whole), 0), _TINY)
+    sums: tl.tuple = ()
+    for index in tl.static_range(tl.constexpr(KEYS.count)):
+        sums += (_zero_sums(tile_at(KEYS, index)),)
+    for first in tl.range(0, KEYS.dim, 32, num_stages=1):  # unrolled, the whole rotation would spill from registers
+        rank = first + tl.arange(0, 32)
+        queries = (_stretched(query_ptrs, channel_stride, keys, head, rank, KEYS) / factor[None, :]).to(tl.float16)
+        added: tl.tuple = ()
+        for index in tl.static_range(tl.constexpr(KEYS.count)):
+            added += (_add_folded(sums[index], queries, rotation_ptr, rank, KEYS, tile_at(KEYS, index)),)
+        sums = added
     folded: tl.tuple = ()
     for index in tl.static_range(tl.constexpr(2 * KEYS.count)):
-        folded += (_fold_half(queries, rotation_ptr, KEYS, tile_at(KEYS, index // 2), index % 2),)
+        folded += (sums[index // 2][index % 2].to(tl.float16),)
     return folded, factor
-
-
-@triton.jit
-def _fold_half(
-    queries: tl.tensor, rotation_ptr: tl.tensor, KEYS: tl.constexpr, TILE: tl.constexpr, HALF: tl.constexpr
-) -> tl.tensor:
-    stream, channel = tl.arange(0, TILE.size)[:, None], tl.arange(0, KEYS.dim_block)[None, :]
-    rotation_ptrs = rotation_ptr + (TILE.channel + HALF * TILE.streams + stream) * KEYS.dim + channel
-    rotation = tl.load(rotation_ptrs, mask=(stream < TILE.valid) & (channel < KEYS.dim), other=0.0)
-    return tl.dot(rotation.to(tl.float16), queries).to(tl.float16)
 
 
 @triton.jit
@@ -65,7 +93,7 @@ def _mean_scores(
     scores = tl.zeros((SPLIT_PAGES, ROWS), tl.float32)
     if KEYS.centred:
         page = tl.arange(0, SPLIT_PAGES)[:, None]
-        for first in tl.static_range(0, tl.constexpr(KEYS.dim), 32):
+        for first in tl.range(0, KEYS.dim, 32, num_stages=1):
             channel = first + tl.arange(0, 32)
             exists = channel < KEYS.dim
             means = tl.load(means_ptr + page * KEYS.dim + channel[None, :], (page < pages) & exists[None, :], 0.0)
@@ -84,7 +112,7 @@ def _store_mean_sums(
     VALUES: tl.constexpr,
 ) -> None:
     page = tl.arange(0, SPLIT_PAGES)[None, :]
-    for first in tl.static_range(0, tl.constexpr(VALUES.dim), 32):
+    for first in tl.range(0, VALUES.dim, 32, num_stages=1):
         channel = first + tl.arange(0, 32)[:, None]
         means = tl.load(means_ptr + page * VALUES.dim + channel, (page < pages) & (channel < VALUES.dim), 0.0)
         sums = tl.dot(means.to(tl.float32), masses, input_precision="tf32x3")
@@ -97,6 +125,18 @@ def _repeated(tile: tl.tensor) -> tl.tuple:
     for _ in tl.static_range(GROUPS):
         tiles += (tile,)
     return tiles
+
+
+@triton.jit
+def _by_group(page: tl.tensor) -> tl.tuple:
+    """[PAGE] -> GROUPS columns [LANES, 1]. One wide load is prefetched; eight narrow ones would not be."""
+    first, second = page.reshape(2, 2, 2, LANES).permute(3, 2, 1, 0).split()
+    quarters = tl.split(first) + tl.split(second)
+    groups: tl.tuple = ()
+    for index in tl.static_range(4):
+        even, odd = quarters[index].split()
+        groups += (even[:, None], odd[:, None])
+    return groups
 
 
 @triton.jit
@@ -126,20 +166,20 @@ def _page_scores(
     KEYS: tl.constexpr,
 ) -> tl.tuple:
     """GROUPS tiles [LANES, ROWS]; -inf for hidden slots and for those from `filled` on."""
-    lane = tl.arange(0, LANES)
+    slot = tl.arange(0, PAGE)
     zeros = _repeated(tl.zeros((LANES, ROWS), tl.float32))
     products, scores = zeros, zeros
     for index in tl.static_range(tl.constexpr(KEYS.count)):
         lower, upper = folded[2 * index], folded[2 * index + 1]
         products = _add_products(products, page_ptr, levels_ptr, lower, upper, tile_at(KEYS, index))
         if tile_at(KEYS, index).ends_segment:
+            scales = tl.load(scales_ptr + tile_at(KEYS, index).segment * PAGE + slot).to(tl.float32)
+            if tile_at(KEYS, index).segment == 0:
+                scores = _by_group(tl.where((scales < 0) | (slot >= filled), float("-inf"), 0.0))
+            columns = _by_group(scales)
             scaled: tl.tuple = ()
             for group in tl.static_range(GROUPS):
-                scale = tl.load(scales_ptr + tile_at(KEYS, index).segment * PAGE + group * LANES + lane).to(tl.float32)
-                so_far = scores[group]
-                if tile_at(KEYS, index).segment == 0:
-                    so_far = tl.where((scale < 0) | (lane >= filled - group * LANES), float("-inf"), 0.0)[:, None]
-                scaled += (products[group] * scale[:, None] + so_far,)
+                scaled += (products[group] * columns[group] + scores[group],)
             products, scores = zeros, scaled
     return scores
 
@@ -156,14 +196,14 @@ def _add_values(
     TILE: tl.constexpr,
 ) -> tl.tuple:
     """A tile's two sums are in units of top / _HEADROOM, where top is the largest scale so far."""
-    scales_ptr += TILE.segment * PAGE
-    new_top = tl.maximum(top, tl.max(tl.load(scales_ptr + tl.arange(0, PAGE)).to(tl.float32)))
+    scales = tl.load(scales_ptr + TILE.segment * PAGE + tl.arange(0, PAGE)).to(tl.float32)
+    new_top = tl.maximum(top, tl.max(scales))
+    columns = _by_group(scales * (_HEADROOM / new_top))
     decay = (decay * (top / new_top))[None, :]
     lower, upper = sums[0] * decay, sums[1] * decay
     words = load_words(page_ptr, TILE, False)
     for group in tl.static_range(GROUPS):
-        scale = tl.load(scales_ptr + group * LANES + tl.arange(0, LANES)).to(tl.float32) * (_HEADROOM / new_top)
-        scaled = (weights[group] * scale[:, None]).to(tl.float16)
+        scaled = (weights[group] * columns[group]).to(tl.float16)
         lower = tl.dot(levels_of(words, levels_ptr, TILE, group), scaled, lower)
         upper = tl.dot(levels_of(words, levels_ptr, TILE, GROUPS + group), scaled, upper)
     return (lower, upper), new_top

@@ -1,0 +1,109 @@
+"""SnapKV (Li et al., arXiv:2404.14469) and PyramidKV (Cai et al., arXiv:2406.02069).
+
+Both evict once, after the first prefill, for each KV head by the mean score of its query heads. Selecting for each
+query head, as the original code does, would copy the KV heads and save nothing on a grouped-query model.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from tq_hf.lazy import AttentionCall, lazy_pair
+
+from .base import BaselineCache, BaselineLayer
+
+WINDOW = 32
+POOL = 5
+PYRAMID_BETA = 20
+
+
+class SnapKVCache(BaselineCache):
+    """Keeps the fraction `keep` of the prompt that its last 32 queries attend to most. Unpadded SDPA only."""
+
+    def __init__(self, config: PreTrainedConfig, keep: float = 0.25) -> None:
+        _check(keep)
+        super().__init__(config, lambda index, count: _EvictingLayer(functools.partial(_flat_budget, keep)))
+
+
+class PyramidKVCache(BaselineCache):
+    """SnapKV with budgets that shrink from the first layer to the last, and average `keep`."""
+
+    def __init__(self, config: PreTrainedConfig, keep: float = 0.25) -> None:
+        _check(keep)
+        super().__init__(config, lambda *place: _EvictingLayer(functools.partial(_pyramid_budget, keep, *place)))
+
+
+def _check(keep: float) -> None:
+    if not 0 < keep <= 1:
+        raise ValueError(f"keep is the fraction of the prompt kept, above 0 and at most 1, not {keep!r}.")
+
+
+def _flat_budget(keep: float, length: int) -> int:
+    """Positions kept besides the window."""
+    return max(0, int(length * keep) - WINDOW)
+
+
+def _pyramid_budget(keep: float, layer: int, layers: int, length: int) -> int:
+    mean = _flat_budget(keep, length)
+    if length < 2 * mean or layers == 1:
+        return mean
+    high = min(2 * mean - mean // PYRAMID_BETA, length - WINDOW)
+    return high - layer * (2 * (high - mean) // (layers - 1))
+
+
+class _EvictingLayer(BaselineLayer):
+    """Reports the tokens it has seen, so positions and masks are those of the whole sequence."""
+
+    def __init__(self, budget: Callable[[int], int]) -> None:
+        super().__init__()
+        self.budget = budget
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        step = _Step(self, is_prefill=not self.seen)
+        self.append(key_states, value_states)
+        return lazy_pair(step, self.keys, self.values, self.keys.shape[2])
+
+    def evict(self, call: AttentionCall) -> None:
+        batch, heads, length, dim = self.keys.shape
+        budget = self.budget(length)
+        if length <= budget + WINDOW:
+            return
+        queries = call.query[:, :, -WINDOW:].detach().reshape(batch, heads, -1, dim).float()
+        scores = (queries @ self.keys.detach().float().mT * call.scale).unflatten(2, (-1, WINDOW))
+        scores[..., -WINDOW:] += scores.new_full((WINDOW, WINDOW), -torch.inf).triu(1)
+        votes = scores.softmax(4).sum(3).mean(2)[..., :-WINDOW]
+        best = torch.nn.functional.avg_pool1d(votes, POOL, stride=1, padding=POOL // 2).topk(budget).indices
+        window = torch.arange(length - WINDOW, length, device=best.device).expand(batch, heads, -1)
+        kept = torch.cat([best.sort().values, window], 2).unsqueeze(3)
+        self.keys, self.values = self.keys.take_along_dim(kept, 2), self.values.take_along_dim(kept, 2)
+
+
+class _Step:
+    def __init__(self, layer: _EvictingLayer, is_prefill: bool) -> None:
+        self.layer = layer
+        self.is_prefill = is_prefill
+
+    def dense(self, side: int) -> NoReturn:
+        raise NotImplementedError(
+            "SnapKV and PyramidKV need the queries: load the model with attn_implementation='sdpa'."
+        )
+
+    def attend(self, call: AttentionCall) -> Tensor:
+        keys, values = self.layer.keys, self.layer.values
+        # Without padding every older token is visible, so any of the mask's older columns serve.
+        return call._replace(mask=None if call.mask is None else call.mask[..., -keys.shape[2] :]).over(keys, values)
+
+    def observe(self, call: AttentionCall) -> None:
+        if call.mask is not None:
+            last = call.mask[..., -1, :]
+            if not (last if last.dtype == torch.bool else last == 0).all():
+                raise NotImplementedError(
+                    "SnapKV and PyramidKV take no padding or sliding masks: pass one row at a time."
+                )
+        if self.is_prefill:
+            self.is_prefill = False
+            self.layer.evict(call)

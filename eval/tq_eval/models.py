@@ -1,0 +1,116 @@
+"""Loading a model, and running it against a cache."""
+
+import functools
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub.errors import GatedRepoError
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Cache
+
+from tq_hf.compat import CACHE_KEYWORD
+
+from .errors import UserError, first_line
+
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+
+
+def default_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device("cpu")
+
+
+@dataclass
+class Model:
+    """Weights load on first use, so that every other input is checked before that wait."""
+
+    name: str
+    revision: str | None = None
+    dtype_name: str = "auto"
+    device_map: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype_name not in DTYPES:
+            raise UserError(f"Unknown dtype {self.dtype_name!r}. Use one of {', '.join(DTYPES)}.")
+        transformers.logging.disable_progress_bar()
+
+    def _load(self, loader: Any, **options: Any) -> Any:
+        try:
+            return loader.from_pretrained(self.name, revision=self.revision, **options)
+        except (OSError, ValueError, ImportError) as error:
+            if isinstance(error.__cause__, GatedRepoError):
+                raise UserError(
+                    f"{self.name} is gated: accept its licence on huggingface.co, then run `hf auth login`."
+                ) from None
+            raise UserError(f"Cannot load the model {self.name}: {first_line(error)}") from None
+
+    @functools.cached_property
+    def config(self) -> Any:
+        return self._load(AutoConfig)
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        return self._load(AutoTokenizer)
+
+    @functools.cached_property
+    def network(self) -> Any:
+        network = self._load(AutoModelForCausalLM, dtype=self.dtype, device_map=self.device_map)
+        return network.eval() if self.device_map else network.to(default_device()).eval()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        if self.dtype_name != "auto":
+            return getattr(torch, self.dtype_name)
+        # Most CPUs only emulate 16-bit arithmetic.
+        return (self.config.dtype or torch.float32) if torch.cuda.is_available() else torch.float32
+
+    @property
+    def context(self) -> int:
+        return getattr(self.config.get_text_config(decoder=True), "max_position_embeddings", 1 << 30)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        revision = getattr(self.config, "_commit_hash", None) or self.revision
+        return {"model": self.name, "revision": revision, "dtype": str(self.dtype).removeprefix("torch.")}
+
+    @property
+    def end_tokens(self) -> set[int]:
+        ends = self.network.generation_config.eos_token_id
+        return {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None}
+
+    def encode(self, text: str, special: bool = True) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=special, verbose=False).input_ids
+
+    def encode_chat(self, text: str) -> list[int]:
+        """One user turn, for a model with a chat template; else plain text."""
+        if not self.tokenizer.chat_template:
+            return self.encode(text)
+        turn = [{"role": "user", "content": text}]
+        return self.encode(self.tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False), False)
+
+    def decode(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+def next_logits(network: Any, tokens: Tensor, cache: Cache, **inputs: Tensor) -> Tensor:
+    """Float32 [batch, vocabulary]. Logits for a whole long prompt would not fit in memory."""
+    with torch.inference_mode():
+        inputs = {name: tensor.to(network.device) for name, tensor in {"input_ids": tokens, **inputs}.items()}
+        return network(**inputs, use_cache=True, logits_to_keep=1, **{CACHE_KEYWORD: cache}).logits[:, -1].float()
+
+
+def continue_greedily(
+    network: Any, logits: Tensor, cache: Cache, most: int, stops: Collection[int], stop_at_once: bool = True
+) -> list[int]:
+    """New tokens after a prefill that gave `logits`, whatever sampling the model's own settings ask for."""
+    if not stop_at_once:
+        logits = logits.index_fill(1, torch.tensor(list(stops), device=logits.device), -torch.inf)
+    tokens = [int(logits.argmax())]
+    while len(tokens) < most and tokens[-1] not in stops:
+        tokens.append(int(next_logits(network, torch.tensor([tokens[-1:]]), cache).argmax()))
+    return tokens

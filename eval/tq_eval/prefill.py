@@ -1,0 +1,68 @@
+"""Filling several methods' caches from one prompt.
+
+Every built-in method attends exactly while it prefills, so all would compute the same keys, values and queries.
+Computing them once makes a comparison several times faster, and changes no result.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+from transformers import Cache, DynamicCache
+from transformers.cache_utils import DynamicLayer
+
+from tq_hf.lazy import AttentionCall, LazyTensor, Step, lazy_pair
+
+from .methods import is_built_in, make_cache
+from .models import next_logits
+
+_MOST_SHARED_TOKENS = 32768  # past this, holding every method's cache at once could fill a GPU
+
+
+class _SharedStep:
+    def __init__(self, keys: Tensor, values: Tensor, steps: list[Step]) -> None:
+        self.tokens = (keys, values)
+        self.steps = steps
+
+    def dense(self, side: int) -> Tensor:
+        for step in self.steps:
+            step.dense(side)  # lets a method that needs SDPA refuse
+        return self.tokens[side]
+
+    def attend(self, call: AttentionCall) -> Tensor:
+        return call.over(*self.tokens)
+
+    def observe(self, call: AttentionCall) -> None:
+        for step in self.steps:
+            step.observe(call)
+
+
+class _Tee(DynamicCache):
+    """Stays empty, and passes one prefill on to other caches."""
+
+    def __init__(self, config: Any, caches: list[Cache]) -> None:
+        super().__init__(config=config)
+        self.caches = caches
+
+    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        returned = [cache.update(keys, values, layer_idx)[0] for cache in self.caches]
+        steps = [lazy.step for lazy in returned if isinstance(lazy, LazyTensor)]
+        return lazy_pair(_SharedStep(keys.contiguous(), values.contiguous(), steps), keys, values, keys.shape[2])
+
+
+def prefilled(
+    network: Any, methods: list[str], seed: int, tokens: Tensor, **inputs: Tensor
+) -> Iterator[tuple[str, Cache, Tensor]]:
+    """Each method with its filled cache and the next token's logits."""
+    config = network.config
+    plain = all(type(layer) is DynamicLayer for layer in DynamicCache(config=config).layers)
+    sharing = [method for method in methods if plain and is_built_in(method) and tokens.numel() <= _MOST_SHARED_TOKENS]
+    if sharing:
+        caches = [make_cache(method, config, seed) for method in sharing]
+        logits = next_logits(network, tokens, _Tee(config, caches), **inputs)
+        for method in sharing:
+            yield method, caches.pop(0), logits
+    for method in methods:
+        if method not in sharing:
+            cache = make_cache(method, config, seed)
+            yield method, cache, next_logits(network, tokens, cache, **inputs)

@@ -1,0 +1,1 @@
+"""One module a task. Each checks all its input first, and returns the run it filled."""

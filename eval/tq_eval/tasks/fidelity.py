@@ -1,0 +1,95 @@
+"""How far each method's next-token distributions are from the full cache's, on real text."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from tqdm import trange
+
+from ..errors import UserError
+from ..files import digest
+from ..footprint import bits_per_value
+from ..methods import FULL, checked_methods
+from ..models import Model, next_logits
+from ..prefill import prefilled
+from ..runs import Row, Run
+
+
+@dataclass(frozen=True)
+class Shape:
+    passages: int = 8
+    prefill: int = 2000
+    score: int = 192
+    batch_size: int = 8
+    chunk: int = 0  # prefill this many tokens at a time; 0 for all at once
+    padding: int = 0  # masked tokens to the left of every passage
+
+
+def run_fidelity(model: Model, methods: list[str], out: Path, text: str, shape: Shape, seed: int) -> Run:
+    methods = checked_methods(methods, model.config)
+    length = shape.prefill + shape.score + 1
+    if length - 1 > model.context:
+        raise UserError(f"--prefill plus --score is {length - 1} tokens, but the model's context is {model.context}.")
+    tokens, begin = model.encode(text, special=False), model.encode("")[:1]
+    if len(tokens) < shape.passages * length:
+        raise UserError(
+            f"The text has {len(tokens):,} tokens, but {shape.passages} passages need {shape.passages * length:,}. "
+            "Use a longer text, or lower --passages or --prefill."
+        )
+    stride = len(tokens) // shape.passages
+    passages = torch.tensor(
+        [(begin + tokens[nth * stride : (nth + 1) * stride])[:length] for nth in range(shape.passages)]
+    )
+    settings = model.identity | asdict(shape) | {"methods": methods, "seed": seed, "text": digest(passages.tolist())}
+    run = Run.start(out, "fidelity", settings, len(methods) * shape.passages)
+
+    def measure(batch: list[int], wanted: list[str]) -> Iterator[Row]:
+        for method, row, figures in _measure(model, list(dict.fromkeys([FULL, *wanted])), passages[batch], shape, seed):
+            yield {"method": method, "sample": f"{batch[row]:04}", **figures}
+
+    batches = [batch.tolist() for batch in torch.arange(shape.passages).split(shape.batch_size)]
+    run.work(batches, lambda batch: [f"{nth:04}" for nth in batch], measure)
+    return run
+
+
+def _measure(
+    model: Model, methods: list[str], passages: Tensor, shape: Shape, seed: int
+) -> Iterator[tuple[str, int, dict[str, float]]]:
+    network, tokens = model.network, torch.nn.functional.pad(passages, (shape.padding, 0))
+    positions = (torch.arange(tokens.shape[1]) - shape.padding).expand_as(tokens)
+
+    def padded(start: int, stop: int) -> dict[str, Tensor]:
+        inputs = {
+            "attention_mask": (positions[:, :stop] >= 0).long(),
+            "position_ids": positions[:, start:stop].clamp_min(0),
+        }
+        return inputs if shape.padding else {}
+
+    filled = shape.padding + shape.prefill
+    chunk = min(shape.chunk or filled, filled)
+    caches = {
+        method: cache for method, cache, _ in prefilled(network, methods, seed, tokens[:, :chunk], **padded(0, chunk))
+    }
+    for start in range(chunk, filled, chunk):
+        stop = min(filled, start + chunk)
+        for cache in caches.values():
+            next_logits(network, tokens[:, start:stop], cache, **padded(start, stop))
+
+    # One token at a time: within a chunk, tokens would see each other exactly and hide most of the error.
+    sums = {method: torch.zeros(3, len(tokens), dtype=torch.float64) for method in methods}
+    for at in trange(filled, filled + shape.score, desc="tokens", leave=False, mininterval=2):
+        log_probs = {
+            method: next_logits(network, tokens[:, at : at + 1], cache, **padded(at, at + 1)).double().log_softmax(1)
+            for method, cache in caches.items()
+        }
+        reference = log_probs[FULL]
+        for method, own in log_probs.items():
+            divergence = (reference.exp() * (reference - own)).sum(1)
+            loss = -own.gather(1, tokens[:, at + 1, None].to(own.device))[:, 0]
+            sums[method] += torch.stack([divergence, own.argmax(1) == reference.argmax(1), loss]).cpu()
+    for method, cache in caches.items():
+        bits = bits_per_value(network, cache, len(tokens))
+        for row, (kl, top1, loss) in enumerate((sums[method] / shape.score).T.tolist()):
+            yield method, row, {"kl": kl, "top1": top1, "loss": loss, "bits": bits}
