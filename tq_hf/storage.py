@@ -74,9 +74,8 @@ class Reader:
             want in (None, size) for want, size in zip(shape, tensor.shape, strict=True)
         )
         if not sizes_agree or not (tensor.dtype == dtype if dtype else tensor.is_floating_point()):
-            raise ValueError(
-                f"{name} is {tensor.dtype} {tuple(tensor.shape)}, where the other fields call for {dtype or 'floats'} {shape}."
-            )
+            wanted = f"{dtype or 'floats'} {shape}"
+            raise ValueError(f"{name} is {tensor.dtype} {tuple(tensor.shape)}, but the other fields call for {wanted}.")
         return tensor.to(self.device, copy=True)  # a copy outlives the mapped file
 
     def pages(self, name: str, codec_number: int, batch: int, heads: int, tokens: int, centred: bool) -> Pages:

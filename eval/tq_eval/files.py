@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from .errors import UserError
 
 MAX_BYTES = 1 << 30
@@ -60,3 +62,7 @@ def read_records(path: Path, fields: Fields) -> Iterator[dict[str, Any]]:
 def digest(content: Any) -> str:
     """A short fingerprint of JSON-able content, by which a resumed run knows its input is unchanged."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def array_digest(array: np.ndarray) -> str:
+    return hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()[:16]

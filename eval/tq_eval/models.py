@@ -16,8 +16,6 @@ from tq_hf.compat import CACHE_KEYWORD
 
 from .errors import UserError, first_line
 
-DTYPES = ("auto", "float32", "bfloat16", "float16")
-
 
 def default_device() -> torch.device:
     if torch.cuda.is_available():
@@ -35,11 +33,9 @@ class Model:
     device_map: str | None = None
 
     def __post_init__(self) -> None:
-        if self.dtype_name not in DTYPES:
-            raise UserError(f"Unknown dtype {self.dtype_name!r}. Use one of {', '.join(DTYPES)}.")
         transformers.logging.disable_progress_bar()
 
-    def _load(self, loader: Any, **options: Any) -> Any:
+    def load(self, loader: Any, **options: Any) -> Any:
         try:
             return loader.from_pretrained(self.name, revision=self.revision, **options)
         except (OSError, ValueError, ImportError) as error:
@@ -51,15 +47,15 @@ class Model:
 
     @functools.cached_property
     def config(self) -> Any:
-        return self._load(AutoConfig)
+        return self.load(AutoConfig)
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        return self._load(AutoTokenizer)
+        return self.load(AutoTokenizer)
 
     @functools.cached_property
     def network(self) -> Any:
-        network = self._load(AutoModelForCausalLM, dtype=self.dtype, device_map=self.device_map)
+        network = self.load(AutoModelForCausalLM, dtype=self.dtype, device_map=self.device_map)
         return network.eval() if self.device_map else network.to(default_device()).eval()
 
     @property
@@ -82,6 +78,10 @@ class Model:
     def end_tokens(self) -> set[int]:
         ends = self.network.generation_config.eos_token_id
         return {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None}
+
+    @property
+    def newline(self) -> int:
+        return self.encode("\n", special=False)[-1]
 
     def encode(self, text: str, special: bool = True) -> list[int]:
         return self.tokenizer(text, add_special_tokens=special, verbose=False).input_ids

@@ -83,6 +83,9 @@ class Run:
                     rows[self.settings["methods"].index(row["method"]), row["sample"]] = row
         return [rows[key] for key in sorted(rows)]
 
+    def is_complete(self) -> bool:
+        return len(self.rows()) >= self.expected
+
     def work(
         self,
         jobs: Sequence[Job],

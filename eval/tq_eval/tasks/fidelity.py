@@ -19,10 +19,10 @@ from ..runs import Row, Run
 
 @dataclass(frozen=True)
 class Shape:
-    passages: int = 8
-    prefill: int = 2000
-    score: int = 192
-    batch_size: int = 8
+    passages: int
+    prefill: int
+    score: int
+    batch_size: int
     chunk: int = 0  # prefill this many tokens at a time; 0 for all at once
     padding: int = 0  # masked tokens to the left of every passage
 

@@ -1,0 +1,1 @@
+"""`tq-eval bench`. It downloads nothing, and needs none of the extras."""

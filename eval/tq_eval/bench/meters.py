@@ -1,0 +1,95 @@
+"""Time, memory and bandwidth."""
+
+import gc
+import itertools
+import statistics
+import time
+import tracemalloc
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile, record_function
+
+
+@dataclass
+class Result:
+    """A cost, so less is better: seconds, or bytes."""
+
+    case: str
+    contender: str
+    unit: str
+    median: float
+    lowest: float
+    highest: float
+    bytes_read: int | None = None
+    note: str = ""
+
+
+def seconds(action: Callable[[], Any], repeats: int = 1) -> float:
+    """Wall-clock time of one call, with the device's queue drained before and after."""
+    drain = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    drain()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        action()
+    drain()
+    return (time.perf_counter() - start) / repeats
+
+
+def kernel_timer(action: Callable[[], Any]) -> Callable[[], float]:
+    """On a GPU the kernels are replayed from a CUDA graph, so that Python's time is left out."""
+    action()
+    if torch.cuda.is_available():
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            action()
+        return lambda: seconds(graph.replay, 50)
+    repeats = max(1, min(50, int(0.1 / seconds(action))))
+    return lambda: seconds(action, repeats)
+
+
+def interleaved(case: str, timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, Result]:
+    """Contenders take turns, so that a drift in the machine's speed meets all alike."""
+    samples: dict[str, list[float]] = {name: [] for name in timers}
+    for _, name in itertools.product(range(rounds), timers):
+        gc.collect()
+        samples[name].append(timers[name]())
+    return {
+        name: Result(case, name, "seconds", statistics.median(own), min(own), max(own)) for name, own in samples.items()
+    }
+
+
+def peak_bytes(prepare: Callable[[], Any], action: Callable[[Any], Any]) -> int:
+    """The most that is allocated during `action(prepare())`, beyond what was there before `prepare`."""
+    gc.collect()
+    if torch.cuda.is_available():
+        before = torch.cuda.memory_allocated()
+        prepared = prepare()
+        torch.cuda.reset_peak_memory_stats()
+        action(prepared)
+        return torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        prepared = prepare()
+        tracemalloc.start()  # sees what NumPy and Numba allocate; its peak is added in full
+        with record_function("action"):
+            action(prepared)
+        outside_torch = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())  # type: ignore[union-attr]
+    start = next(nth for nth, event in enumerate(events) if event.name() == "action")
+    levels = list(itertools.accumulate(event.nbytes() if event.name() == "[memory]" else 0 for event in events))
+    return max(levels[start:]) + outside_torch
+
+
+def bandwidth_ceiling(device: torch.device) -> float:
+    """Bytes a second of a plain read of a buffer far larger than any cache on the chip."""
+    buffer = torch.ones(1 << (29 if device.type == "cuda" else 27), device=device)
+    return buffer.nbytes / min(seconds(buffer.sum, 3) for _ in range(5))
+
+
+def require_close(name: str, actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
+    error = float((actual.float() - expected.float()).norm() / expected.float().norm())
+    if not error <= tolerance:
+        raise AssertionError(f"{name} is wrong (relative error {error:.3g}), so it will not be timed.")

@@ -1,0 +1,40 @@
+"""The paper's methods, grid and protocol, beside the default recipe."""
+
+from argparse import Namespace
+
+from .cli import SMALL_MODEL
+from .methods import checked_methods
+from .models import Model
+from .paper import MODEL
+from .runs import Run
+from .tasks.longbench import Rules, run_longbench
+from .tasks.longbench_data import generated_records, load_records
+from .tasks.needle import Grid, read_haystack, run_needle
+
+METHODS = [
+    *("turboquant:3.5", "turboquant:2.5", "paper:3.5", "paper:2.5"),
+    *("kivi:4", "kivi:2", "polarquant", "snapkv:0.25", "pyramidkv:0.25"),
+]
+_QUICK_LENGTHS, _QUICK_DEPTHS, _QUICK_RECORDS = (600, 1200), (22, 67), 1
+
+
+def run_reproduce(given: Namespace) -> list[Run]:
+    """Every input is read before the first sample is run."""
+    quick = given.quick
+    model = Model(given.model or (SMALL_MODEL if quick else MODEL), given.revision, given.dtype, given.device_map)
+    methods = checked_methods(given.methods or METHODS, model.config)
+    haystack = read_haystack(given.haystack or ("builtin" if quick else None))
+    if quick and given.data is None:
+        records = generated_records()
+    else:
+        records = load_records(
+            given.tasks, given.data, given.prompts, given.limit or (_QUICK_RECORDS if quick else None)
+        )
+    grid, rules = Grid(given.lengths, given.depths), Rules("paper", given.max_length)
+    if quick:
+        grid = Grid(given.lengths or _QUICK_LENGTHS, given.depths or _QUICK_DEPTHS)
+        rules = Rules("paper", min(given.max_length, _QUICK_LENGTHS[-1]))
+    return [
+        run_needle(model, methods, given.out, haystack, grid, given.seed),
+        run_longbench(model, methods, given.out, records, rules, given.seed),
+    ]
