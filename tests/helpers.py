@@ -13,7 +13,7 @@ from tq_hf import TurboQuantCache
 from tq_hf.compat import CACHE_KEYWORD
 
 ROOT = Path(__file__).parents[1]
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FIXTURES = ROOT / "tests" / "fixtures"
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
 TRITON = pytest.param("triton", marks=needs_triton)
 
@@ -85,3 +85,9 @@ def run_python(*arguments):
     done = subprocess.run(command, env=child_environment(), capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr[-4000:]
     return done.stdout
+
+
+def waves(*shape):
+    """Noise-like values that depend on no random generator, for comparison with stored files."""
+    index = torch.arange(torch.Size(shape).numel())
+    return ((index * index * 7919 + index * 104729) % 10007 / 5003.5 - 1).view(shape)

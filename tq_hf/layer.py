@@ -71,6 +71,11 @@ class PackedLayer(DynamicLayer):
         self.shared.settle()
         return self.__dict__
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if self.history is not None and torch.is_inference_mode_enabled():  # such a copy could not be written to later
+            self.history = histories.mapped(self.history, Tensor.clone, lambda codec: codec)
+
     @property
     def is_initialized(self) -> bool:
         return self.history is not None

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from statistics import NormalDist
+from statistics import NormalDist, fmean
 
 from tq_kernels.format import PAGE, Fit, Segment
 
@@ -15,9 +15,9 @@ _SCALE_BITS = 16
 _FEWEST_CHANNELS = 8
 _WIDTHS = range(1, 9)
 
-# The adaptive recipe's prior: channel importances are log-normal with these deviations, and a relative error costs
-# four times as much (one bit) in keys as in values.
-_KEY_SPREAD, _VALUE_SPREAD = 1.0, 0.25
+# The adaptive recipe's prior: channel importances are log-normal with one of these deviations, and a relative error
+# costs four times as much (one bit) in keys as in values. The lower deviation guards models whose channels are alike.
+_KEY_SPREADS, _VALUE_SPREADS = (0.6, 1.2), (0.25,)
 _KEY_WEIGHT = 4.0
 
 
@@ -36,8 +36,8 @@ def plan(options: Options, key_dim: int, value_dim: int) -> tuple[Segments, Segm
                 "Leave such layers out with skip_layers."
             )
     if options.adaptive:
-        keys = _adaptive_choices(key_dim, Fit.RESTORE, _KEY_SPREAD, _KEY_WEIGHT)
-        values = _adaptive_choices(value_dim, Fit.UNBIASED, _VALUE_SPREAD, 1.0)
+        keys = _adaptive_choices(key_dim, Fit.RESTORE, _KEY_SPREADS, _KEY_WEIGHT)
+        values = _adaptive_choices(value_dim, Fit.UNBIASED, _VALUE_SPREADS, 1.0)
     else:
         keys, values = _paper_choices(key_dim, options.recipe == "paper-prod"), _paper_choices(value_dim, False)
 
@@ -68,7 +68,7 @@ def plan(options: Options, key_dim: int, value_dim: int) -> tuple[Segments, Segm
     return best(*key_ceiling, (keys, key_dim))[0], best(*value_ceiling, (values, value_dim))[0]
 
 
-def _adaptive_choices(dim: int, fit: Fit, spread: float, weight: float) -> dict[Segments, float]:
+def _adaptive_choices(dim: int, fit: Fit, spreads: tuple[float, ...], weight: float) -> dict[Segments, float]:
     """One or two segments, with the error the prior expects of each choice.
 
     After stretching, a segment's error is its width's distortion times (the sum of its importances)² / channels.
@@ -78,12 +78,12 @@ def _adaptive_choices(dim: int, fit: Fit, spread: float, weight: float) -> dict[
     choices: dict[Segments, float] = {(segment(dim, width),): CURVES[width].distortion for width in _WIDTHS}
     step = max(_FEWEST_CHANNELS, 1 << (dim // 4).bit_length() - 1)
     for upper in range(step, dim - _FEWEST_CHANNELS + 1, step):
-        share = normal.cdf(spread + normal.inv_cdf(upper / dim))
+        shares = [normal.cdf(spread + normal.inv_cdf(upper / dim)) for spread in spreads]
+        upper_cost = fmean(share**2 for share in shares) * dim / upper
+        lower_cost = fmean((1 - share) ** 2 for share in shares) * dim / (dim - upper)
         for low, high in itertools.combinations(_WIDTHS, 2):
-            error = CURVES[high].distortion * share**2 / upper + CURVES[low].distortion * (1 - share) ** 2 / (
-                dim - upper
-            )
-            choices[segment(upper, high), segment(dim - upper, low)] = error * dim
+            error = CURVES[high].distortion * upper_cost + CURVES[low].distortion * lower_cost
+            choices[segment(upper, high), segment(dim - upper, low)] = error
     return {segments: error * weight for segments, error in choices.items()}
 
 

@@ -1,7 +1,7 @@
 """Between tokens and pages: the basis, the means and the sinks, around any back end's encode and decode."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -13,7 +13,12 @@ from .format import PAGE, Fit, History, Pages, Side, offsets, page_count
 @contextmanager
 def plain_tensors(device: torch.device) -> Iterator[None]:
     """No autograd or autocast, and new tensors stay writable after the caller leaves inference mode."""
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+    casting = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False) if casting else nullcontext(),
+    ):
         yield
 
 

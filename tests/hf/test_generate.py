@@ -5,7 +5,10 @@ import warnings
 
 import pytest
 import torch
-from transformers import DynamicCache, MistralConfig
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
+from transformers import DynamicCache, MistralConfig, PreTrainedTokenizerFast, pipeline
 
 import tq_hf.layer
 from helpers import llama_config, packed_tokens, relative_error, tiny_model, using
@@ -132,6 +135,18 @@ def test_what_is_under_the_padding_does_not_matter(model):
     assert torch.equal(*outputs)
 
 
+def test_pipeline(model):
+    core = Tokenizer(WordLevel({str(token): token for token in range(128)}))
+    core.pre_tokenizer = Whitespace()
+    generator = pipeline(
+        "text-generation", model, tokenizer=PreTrainedTokenizerFast(tokenizer_object=core), device="cpu"
+    )
+    cache, text = TurboQuantCache(model.config, bits=8), " ".join(map(str, prompt()["input_ids"][0].tolist()))
+    options = {"max_new_tokens": 5, "do_sample": False}
+    assert generator(text, **options, **using(cache)) == generator(text, **options)
+    assert (cache.get_seq_length(), packed_tokens(cache)) == (304, 128)
+
+
 def test_streaming(model):
     class Collector(list):
         put, end = list.append, lambda self: None
@@ -205,7 +220,9 @@ def test_a_short_sliding_window_behaves_as_in_dynamic_cache():
     caches = TurboQuantCache(model.config), DynamicCache(config=model.config)
     own, expected = (torch.stack(generate(model, prompt(length=40), cache).logits) for cache in caches)
     assert torch.equal(own, expected)
-    assert len({(cache.get_seq_length(), cache.get_mask_sizes(1, 0), cache.layers[0].keys.shape) for cache in caches}) == 1
+    assert (
+        len({(cache.get_seq_length(), cache.get_mask_sizes(1, 0), cache.layers[0].keys.shape) for cache in caches}) == 1
+    )
 
 
 @pytest.mark.gpu

@@ -190,17 +190,19 @@ def rotated(tokens, base=1e6):
 
 
 def biased_error(pairs, **options):
-    """Attention error with keys of norm 20 plus, in these rotary pairs, a constant of norm 600."""
+    """Attention error with keys of norm 20 plus, in these rotary pairs, a constant of norm 600. Values add little."""
     torch.manual_seed(0)
     keys, values, queries = torch.randn(3, 1, 2, 1024, 128)
     bias = torch.zeros(128)
     bias[pairs] = 600 / max(1, len(pairs)) ** 0.5
     keys, queries = rotated(keys * 20 / 128**0.5 + bias), rotated(queries)
-    cache = TurboQuantCache(llama_config(128), **options)
+    cache = TurboQuantCache(llama_config(128), value_bits=8, **options)
     with warnings.catch_warnings(record=True, action="always") as caught:
         feed(cache, keys[:, :, :-64], values[:, :, :-64], queries[:, :, :-64])
     output = feed(cache, keys[:, :, -64:], values[:, :, -64:], queries[:, :, -64:])
-    return relative_error(output, exact_attention(queries[:, :, -64:], keys, values)), [str(one.message) for one in caught]
+    return relative_error(output, exact_attention(queries[:, :, -64:], keys, values)), [
+        str(one.message) for one in caught
+    ]
 
 
 def test_a_huge_key_bias_is_harmless_or_reported():

@@ -84,7 +84,9 @@ def test_codes_are_bit_packed_in_any_shape(variant, norms, dim, bits):
     assert codes.nbytes == 64 * (dim * bits / 8 + 4 * norms)
     restored = quantizer.dequantize(codes)
     assert relative_error(restored, vectors) < 5 * 2.0**-bits
-    assert relative_error(quantizer.inner_products(queries, codes), torch.einsum("qd,abd->qab", queries, restored)) < 1e-4
+    assert (
+        relative_error(quantizer.inner_products(queries, codes), torch.einsum("qd,abd->qab", queries, restored)) < 1e-4
+    )
 
 
 def test_zero_huge_and_no_vectors():

@@ -74,7 +74,9 @@ def decode_step(work: Workload, size: Size, device: torch.device) -> Iterator[Re
     query, keys, values = random_tokens(config, size, dtype=work.dtype, device=device)
     new = random_tokens(config, (size[0], 1), dtype=work.dtype, device=device)
     dense = _best_dense(query, keys, values)
-    fill = {name: functools.partial(filled, method, config, query, keys, values) for name, method in contenders().items()}
+    fill = {
+        name: functools.partial(filled, method, config, query, keys, values) for name, method in contenders().items()
+    }
 
     def time_steps(name: str) -> float:
         # A new cache, so that every round starts at the same length. On a CPU, the others are slow enough to time in 4.

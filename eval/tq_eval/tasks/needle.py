@@ -25,7 +25,7 @@ _PROMPT = (
     " Based on the content of the book, Question: {question}\nAnswer:"
 )
 _RESERVE = 200  # tokens of a length that are left for the question and the answer
-_NEW_TOKENS = 30
+_NEW_TOKENS, _NUMBER_TOKENS = 30, 8
 _COLOURS = ("red", "green", "blue", "black", "white", "yellow", "purple", "silver", "golden", "brown")
 _ANIMALS = ("fox", "owl", "whale", "tiger", "horse", "spider", "eagle", "rabbit", "snake", "wolf")
 
@@ -105,10 +105,9 @@ def run_needle(model: Model, methods: list[str], out: Path, haystack: str, grid:
     def measure(cell: tuple[int, float], wanted: list[str]) -> Iterator[Row]:
         hunt = hunt_at(*cell)
         prompt = build_prompt(model, tokens, cell[0], hunt)
-        stops = model.end_tokens | {model.newline}
-        for method, text, bits in answers(
-            model, wanted, seed, prompt, _NEW_TOKENS if hunt.value is None else 10, stops
-        ):
+        most, stops = _NEW_TOKENS if hunt.value is None else _NUMBER_TOKENS, model.end_tokens | {model.newline}
+        # The prompt has no chat template, so a chat model may end the turn before it has said anything.
+        for method, text, bits in answers(model, wanted, seed, prompt, most, stops, stop_at_once=False):
             found = {"response": text.strip(), "score": hunt.score(text), "bits": bits}
             yield {"method": method, "sample": name(cell), "length": cell[0], "depth": cell[1], **found}
 

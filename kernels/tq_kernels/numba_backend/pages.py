@@ -12,10 +12,10 @@ from . import simd
 ROWS = 4  # queries that share one unpacking: their accumulators fill half of AVX2's registers
 
 # Sums may be reordered so that they vectorize; infinities and NaN keep their meaning.
-_OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
-serial = njit(**_OPTIONS)
-inlined = njit(forceinline=True, **_OPTIONS)
-parallel = njit(parallel=True, **_OPTIONS)
+_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
+serial = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+inlined = njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+parallel = njit(parallel=True, cache=True, **_OPTIONS)  # an entry point: its cached code includes all that it calls
 
 Addresses = tuple[int, ...]
 

@@ -118,7 +118,7 @@ class TritonBackend(Backend):
             *(float(scale), length, keys.pages.capacity, packed, split_pages, splits),
             *(heads, group, key_layout, value_layout),
             num_warps=1,
-            num_stages=2,
+            num_stages=2 if keys.pages.codec.segments[0].curve else 1,  # prefetched look-ups would fill shared memory
         )
         self.launch(
             finish.finish,

@@ -1,0 +1,42 @@
+PYTHON ?= python3
+INSTALL := .venv/bin/pip install --quiet --disable-pip-version-check
+OLDEST := .venv/oldest-transformers
+IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
+IN_CHECKOUT := PYTHONPATH=.:kernels:eval
+
+.PHONY: demo test lint gpu-check
+
+demo: .venv/library
+	.venv/bin/tq-eval demo
+
+test: .venv/everything $(OLDEST)
+	$(IN_VENV) pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(IN_VENV) PYTHONPATH="$(CURDIR)/$(OLDEST)" pytest -q -n auto --maxprocesses 4 --dist worksteal \
+		tests/hf tests/eval/test_baselines.py tests/eval/test_bench.py
+
+lint: .venv/everything
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+# Installs nothing: it uses the machine's own torch, transformers, Triton, Numba, pytest, pytest-xdist and hypothesis.
+gpu-check:
+	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'gpu-check needs a CUDA GPU.')"
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 12 -k "triton or gpu" tests/kernels tests/hf
+	$(IN_CHECKOUT) $(PYTHON) -m tq_eval bench --out "$(or $(OUT),results)"
+
+.venv/bin/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/library: pyproject.toml constraints.txt | .venv/bin/pip
+	$(INSTALL) -c constraints.txt -e .
+	touch $@
+
+.venv/everything: pyproject.toml constraints.txt | .venv/bin/pip
+	$(INSTALL) -c constraints.txt -e ".[dev]"
+	touch $@ .venv/library
+
+# Laid over .venv through PYTHONPATH, so that torch is installed only once.
+$(OLDEST): tests/oldest-transformers.txt | .venv/bin/pip
+	rm -rf $@
+	$(INSTALL) --no-deps --target $@ -r $<

@@ -1,0 +1,37 @@
+"""The demo and the examples, on models that are downloaded on first use."""
+
+import re
+import runpy
+
+import pytest
+
+from helpers import ROOT
+from tq_eval import prose
+
+
+def test_the_demo_finds_the_planted_fact_in_a_third_of_the_bytes(cli):
+    compressed = cli("demo").partition("TurboQuantCache, bits=4")[2]
+    assert "marigold" in compressed.lower()
+    assert re.search(r"back end: (numba|triton) \(fused\)", compressed)
+    assert 3 < float(re.search(r"is (\S+) times the size", compressed)[1]) < 4
+
+
+def test_the_demo_refuses_bad_bits_and_a_prompt_that_does_not_fit(refusal, model_folder, tmp_path):
+    assert "from 2 to 8" in refusal("demo", "--model", model_folder, "--bits", 9)
+    (tmp_path / "prompt").write_text(prose.log(30))
+    assert "Shorten it" in refusal("demo", "--model", model_folder, "--prompt-file", tmp_path / "prompt")
+
+
+@pytest.mark.parametrize(
+    ("example", "expected"),
+    [
+        ("quickstart", r"blue vase.*fused"),
+        ("chat", r"my dog called\?\n[^>]*Biscuit"),
+        ("prefix_reuse", r"Ingrid.*Tamber"),
+        ("batches", r"4821\n9377"),
+        ("agent_memory", r"Osaka, the nurse repaired a bicycle.* for 6\d of 64"),
+    ],
+)
+def test_examples(example, expected, capsys):
+    runpy.run_path(str(ROOT / "examples" / f"{example}.py"))
+    assert re.search(expected, capsys.readouterr().out, re.DOTALL)

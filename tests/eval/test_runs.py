@@ -1,0 +1,189 @@
+"""The tasks end to end on a tiny model: resuming, sharding, refusals and the report."""
+
+import json
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from html.parser import HTMLParser
+
+import httpx2
+import numpy as np
+import pytest
+import transformers
+from huggingface_hub.errors import GatedRepoError
+
+from helpers import FIXTURES, child_environment, run_python
+from tq_eval import paper, prose
+from tq_eval.models import Model
+from tq_eval.report.scores import mean, paired_interval
+from tq_eval.runs import Run
+from tq_eval.tasks import needle
+
+
+@pytest.fixture
+def hunt(model_folder):
+    """Arguments of a small needle run; the result folder goes last."""
+    grid = ("--lengths", "500", "5000", "--depths", "0,50,100", "--methods", "turboquant:4", "snapkv:0.5")
+    return ("needle", "--model", str(model_folder), "--haystack", "builtin", *grid, "--out")
+
+
+def test_sharded_and_killed_runs_equal_a_clean_one(hunt, cli, tmp_path):
+    cli(*hunt, tmp_path / "clean")
+    clean = Run.open(tmp_path / "clean" / "needle")
+    assert (len(clean.rows()), clean.settings["lengths"]) == (18, [500, 1024])
+
+    launch = ("--multi_gpu", "--num_processes", 2, "--main_process_port", 0)  # the flag only means "use torchrun"
+    run_python("-m", "accelerate.commands.launch", *launch, "-m", "tq_eval", *hunt, tmp_path / "sharded")
+    shards = sorted((tmp_path / "sharded" / "needle").glob("samples-*"))
+    assert [len(shard.read_bytes().splitlines()) for shard in shards] == [9, 9]
+    assert Run.open(shards[0].parent).rows() == clean.rows()
+
+    shard = tmp_path / "killed" / "needle" / "samples-0.jsonl"
+    with subprocess.Popen(
+        [sys.executable, "-m", "tq_eval", *hunt, tmp_path / "killed"], env=child_environment()
+    ) as child:
+        while child.poll() is None and not (shard.exists() and shard.read_bytes().count(b"\n") >= 2):
+            time.sleep(0.005)
+        child.kill()
+    assert child.returncode == -signal.SIGKILL
+    shard.write_bytes(shard.read_bytes()[:-20])  # as if the kill came in mid-write
+    assert "Unfinished" in (cli("report", shard.parent) and (shard.parent / "report.md").read_text())
+    cli(*hunt, tmp_path / "killed")
+    assert Run.open(shard.parent).rows() == clean.rows()
+    assert len(shard.read_bytes().splitlines()) == 18
+
+
+def test_other_settings_in_the_same_folder_are_refused(hunt, cli, refusal, tmp_path):
+    cli(*hunt, tmp_path, "--depths", 0, "--lengths", 400)
+    assert "holds a run with seed=0, not 1" in refusal(*hunt, tmp_path, "--depths", 0, "--lengths", 400, "--seed", 1)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (("--methods", "turbo:4"), "unknown. Use full, turboquant"),
+        (("--methods", "kivi:3"), "2 or 4 bits"),
+        (("--methods", "absent:build"), "No module named 'absent'"),
+        (("--haystack", "absent.txt"), "absent.txt: no such file"),
+        (("--model", "/absent/model"), "Cannot load the model"),
+        (("--needles", "100"), "do not fit"),
+    ],
+)
+def test_bad_input_is_one_line_and_starts_nothing(hunt, refusal, tmp_path, change, message):
+    assert message in refusal(*hunt, tmp_path / "out", *change)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_gated_model_says_how_to_get_in(refusal, monkeypatch):
+    def gated(*arguments, **options):
+        response = httpx2.Response(401, request=httpx2.Request("GET", "http://localhost"))
+        raise OSError("gated") from GatedRepoError("401", response=response)
+
+    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", gated)
+    assert f"{paper.MODEL} is gated" in refusal("reproduce")
+
+
+@pytest.mark.parametrize("depth", [0, 44, 100])
+def test_the_needle_follows_a_period_at_its_depth(model_folder, depth):
+    model, hunt = Model(str(model_folder)), needle.make_hunt(None, depth, None)
+    prompt = needle.build_prompt(model, model.encode(prose.log(3), special=False), 2000, hunt)
+    before, after = model.decode(prompt).split("<book> ")[1].split(" </book>")[0].split(hunt.needles[0][1])
+    assert 1800 < len(prompt) < 2000
+    assert 100 * len(before) / len(before + after) == pytest.approx(depth, abs=2)
+    assert depth != 44 or before.endswith(".")
+    assert (hunt.score(needle.ANSWER.upper()), hunt.score("a sandwich")) == (1, 2 / 11)
+
+
+def test_only_the_asked_needle_scores(model_folder):
+    model, hunt = Model(str(model_folder)), needle.make_hunt(5, 50, random.Random(0))
+    text = model.decode(needle.build_prompt(model, model.encode(prose.log(3), special=False), 1000, hunt))
+    assert all(text.count(sentence) == 1 for _, sentence in hunt.needles)
+    assert [hunt.score(sentence) for _, sentence in hunt.needles] == [1, 0, 0, 0, 0]
+
+
+def test_fidelity_orders_the_methods_and_takes_a_users_own(model_folder, cli, tmp_path, monkeypatch):
+    (tmp_path / "text").write_text(prose.log(20))
+    (tmp_path / "mine.py").write_text("import tq_hf\nbuild = lambda config: tq_hf.TurboQuantCache(config, bits=8)")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    methods = ["full", "mine:build", "turboquant:4", "turboquant:2"]
+    shape = ("--passages", 2, "--prefill", 300, "--score", 8, "--chunk", 128, "--padding", 5)
+    cli("fidelity", "--model", model_folder, "--text", "text", "--methods", *methods, *shape)
+    rows = Run.open(tmp_path / "results" / "fidelity").rows()
+    kl, bits = (
+        [mean([row for row in rows if row["method"] == one], field) for one in methods] for field in ("kl", "bits")
+    )
+    assert 0 == kl[0] < kl[1] < kl[2] / 10 < kl[3] / 20
+    assert 16 == bits[0] > bits[1] > bits[2] > bits[3]
+
+
+def test_reproduce_runs_on_a_shrunken_llama_3_1(data, tokenizer, cli, tmp_path):
+    config = transformers.AutoConfig.from_pretrained(data / "model-configs" / "Llama-3.1-8B-Instruct")
+    config.update({"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 500})
+    config.update({"num_attention_heads": 4, "num_key_value_heads": 1, "bos_token_id": 0, "eos_token_id": 1})
+    folder = tmp_path / "Llama-3.1-8B-Instruct"
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    inputs = ("--data", data / "longbench", "--prompts", data / "longbench-config" / "dataset2prompt.json")
+    sizes = (
+        "--tasks",
+        "hotpotqa,trec,passage_count",
+        "--limit",
+        1,
+        "--max-length",
+        400,
+        "--lengths",
+        600,
+        "--depths",
+        50,
+    )
+    cli("reproduce", "--model", folder, "--haystack", data / "paul-graham-essays", *inputs, *sizes, "--out", tmp_path)
+    report = (tmp_path / "report.md").read_text()
+    assert "| paper:2.5, in the paper | 2.50 | 44.16 |" in report
+    assert "Protocol: paper" in report
+    assert len(Run.open(tmp_path / "longbench").rows()) == 30
+
+
+def test_quick_reproduce_needs_no_data(model_folder, cli, tmp_path):
+    cli("reproduce", "--quick", "--model", model_folder, "--methods", "paper:3.5", "--out", tmp_path)
+    assert "generated stand-ins" in (tmp_path / "report.html").read_text()
+    assert len(list(tmp_path.glob("*.png"))) == 3
+
+
+def test_the_papers_averages_are_means_of_13_tasks():
+    for _, *categories, average in paper.LONGBENCH.values():
+        assert np.average(categories, weights=[2, 2, 2, 3, 2, 2]) == pytest.approx(average, abs=0.011)
+
+
+def test_intervals_are_paired_and_weigh_tasks_equally():
+    noise = np.random.default_rng(0).normal(size=(2, 400))
+    full = [{"task": "small" if nth < 100 else "large", "x": 100 * base} for nth, base in enumerate(noise[0])]
+    own = [
+        row | {"x": row["x"] + change + 2 * (row["task"] == "small")}
+        for row, change in zip(full, noise[1], strict=True)
+    ]
+    low, high = paired_interval(own, full, "x")
+    assert low < 1 < high
+    assert high - low == pytest.approx(1.96 * (1 / 100 + 1 / 300) ** 0.5, rel=0.15)
+
+
+def test_a_version_1_folder_opens_and_model_output_stays_text(cli, tmp_path):
+    shutil.copytree(FIXTURES / "results-v1", tmp_path / "results")
+    hostile = "<script>alert(1)</script> | ![x](http://x) \x1b[2J $a$"
+    shard = tmp_path / "results" / "needle" / "samples-0.jsonl"
+    rows = [json.loads(line) for line in shard.read_text().splitlines()]
+    rows = [row | {"response": hostile, "score": float(row["method"] == "full")} for row in rows]
+    shard.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    cli("report", tmp_path / "results")
+
+    tags, texts, parser = [], [], HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda *tag: tags.append(tag), texts.append
+    parser.feed((tmp_path / "results" / "report.html").read_text())
+    assert hostile in texts
+    assert [tag for tag, _ in tags].count("h2") == 6
+    assert all(dict(fields)["src"].startswith("data:image/png") for tag, fields in tags if tag in ("img", "script"))
+    markdown = (tmp_path / "results" / "report.md").read_text()
+    assert r"&lt;script&gt;alert(1)&lt;/script&gt; \| !\[x\](http\://x) \\x1b\[2J \$a\$" in markdown

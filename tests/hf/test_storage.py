@@ -1,0 +1,145 @@
+"""Saved caches. The files in tests/fixtures were written at format version 1, and must open in every later release."""
+
+import json
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+import tq_hf.storage
+from helpers import FIXTURES, feed, filled, llama_config, relative_error, run_python, tiny_model, using, waves
+from tq_hf import TurboQuantCache
+
+
+@pytest.fixture
+def saved(tmp_path):
+    filled(*torch.randn(2, 2, 2, 300, 64)).save(tmp_path / "cache")
+    return tmp_path / "cache"
+
+
+def test_another_process_continues_with_the_same_logits(tmp_path):
+    model, tokens = tiny_model(), torch.arange(460)[None] * 7 % 128
+    cache = TurboQuantCache(model.config, bits=3.5, seed=3)
+    with torch.no_grad():
+        model(tokens[:, :300], **using(cache))
+        cache.save(tmp_path / "cache")
+        expected = torch.cat([model(part, **using(cache)).logits for part in tokens[:, 300:].split(20, 1)], 1)
+    script = """
+import sys, torch, helpers, tq_hf, tq_hf.layer
+tq_hf.layer.build_codec = None  # everything random must come from the file
+model, tokens = helpers.tiny_model(), torch.arange(460)[None] * 7 % 128
+cache = tq_hf.TurboQuantCache.load(sys.argv[1], model.config)
+with torch.no_grad():
+    logits = [model(part, **helpers.using(cache)).logits for part in tokens[:, 300:].split(20, 1)]
+torch.save(torch.cat(logits, 1), sys.argv[2])
+"""
+    run_python("-c", script, tmp_path / "cache", tmp_path / "logits")
+    assert relative_error(torch.load(tmp_path / "logits"), expected) < 1e-4
+
+
+@pytest.mark.parametrize("recipe", ["adaptive", "paper", "paper-prod"])
+@pytest.mark.parametrize("length", [0, 50, 300])
+def test_a_loaded_cache_goes_on_as_the_saved_one_does(tmp_path, recipe, length):
+    keys, values, queries = torch.randn(3, 2, 2, length + 200, 64, dtype=torch.bfloat16)
+    cache = TurboQuantCache(llama_config(), recipe=recipe)
+    if length:
+        feed(cache, keys[:, :, :length], values[:, :, :length], queries[:, :, :length])
+    cache.save(tmp_path / "cache")
+    loaded = TurboQuantCache.load(tmp_path / "cache", llama_config())
+    for one in (cache, loaded):
+        feed(one, keys[:, :, length:], values[:, :, length:], queries[:, :, length:])
+    assert torch.equal(loaded.layers[0].keys, cache.layers[0].keys)
+    assert torch.equal(loaded.layers[0].values, cache.layers[0].values)
+
+
+@pytest.mark.parametrize("recipe", ["adaptive", "paper-prod"])
+def test_version_1_files_open(recipe):
+    cache = TurboQuantCache.load(FIXTURES / f"cache-v1-{recipe}.safetensors", llama_config(16, layers=2, heads=1))
+    keys, values = waves(2, 1, 1, 140, 16)
+    assert cache.get_seq_length() == 140
+    assert 0 < relative_error(cache.layers[0].keys, keys) < 0.08
+    assert 0 < relative_error(cache.layers[0].values, values) < 0.08
+    assert torch.equal(cache.layers[1].values, values.half())
+    feed(cache, keys, values)
+    assert relative_error(cache.layers[0].keys, keys.repeat(1, 1, 2, 1)) < 0.08
+
+
+def rewrite(path, change):
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata()
+    tensors, header = {name: tensor.clone() for name, tensor in load_file(path).items()}, json.loads(metadata["header"])
+    change(tensors, header, metadata)
+    save_file(tensors, path.with_suffix(".new"), metadata | {"header": json.dumps(header)})
+    path.with_suffix(".new").replace(path)
+
+
+DAMAGE = {
+    "newer than 1. Upgrade": lambda tensors, header, metadata: metadata.update(version="2"),
+    "not a tq-hf cache file": lambda tensors, header, metadata: metadata.update(format="pt"),
+    "keys.words is .* the other fields call for": lambda tensors, header, _: header["layers"]["0"].update(packed=4096),
+    "keys.tail is": lambda tensors, header, _: header["layers"]["0"].update(recent=9999),
+    "not a permutation": lambda tensors, *_: tensors["layers.0.keys.order"].fill_(999),
+    "sink_positions contradicts": lambda tensors, *_: tensors["layers.0.sink_positions"].fill_(5000),
+    "contradicts its levels": lambda tensors, *_: tensors["codecs.0.levels"].mul_(2),
+    "missing or malformed": lambda tensors, *_: tensors.pop("layers.0.values.scales"),
+    "checksum": lambda tensors, *_: tensors["layers.0.keys.words"][0, 0, 0, 0].add_(1),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_damaged_file_is_refused_with_the_cause(saved, message):
+    rewrite(saved, DAMAGE[message])
+    with pytest.raises(ValueError, match=f"Cannot load .*{message}"):
+        TurboQuantCache.load(saved, llama_config())
+
+
+@pytest.mark.parametrize("kept", [0, 5, 500, -1])
+def test_a_truncated_file_is_refused(saved, kept):
+    saved.write_bytes(saved.read_bytes()[:kept])
+    with pytest.raises(ValueError, match="truncated"):
+        TurboQuantCache.load(saved, llama_config())
+
+
+def test_another_model_is_refused(saved):
+    with pytest.raises(ValueError, match="head_dim=64, but this config has 32"):
+        TurboQuantCache.load(saved, llama_config(32))
+
+
+def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):
+    def fail_midway(tensors, path, metadata):
+        path.write_bytes(b"half")
+        raise OSError("disk full")
+
+    before = saved.read_bytes()
+    monkeypatch.setattr(tq_hf.storage, "save_file", fail_midway)
+    with pytest.raises(OSError, match="disk full"):
+        TurboQuantCache(llama_config()).save(saved)
+    assert saved.read_bytes() == before
+    assert list(saved.parent.iterdir()) == [saved]
+
+
+@pytest.mark.gpu
+def test_each_layer_follows_its_tokens_to_their_device(tmp_path):
+    config, tokens = llama_config(layers=2), torch.randn(3, 1, 2, 301, 64)
+    cache = TurboQuantCache(config)
+    for layer in (0, 1):
+        feed(cache, *tokens[:, :, :, :300], layer=layer)
+    cache.save(tmp_path / "cache")
+    loaded = TurboQuantCache.load(tmp_path / "cache", config, "cuda")
+    for layer, device in enumerate(("cuda", "cpu")):
+        output = feed(loaded, *tokens[:, :, :, 300:].to(device), layer=layer)
+        assert relative_error(output, feed(cache, *tokens[:, :, :, 300:], layer=layer)) < 3e-3
+    loaded.reorder_cache(torch.tensor([0], device="cuda"))
+    assert [layer.backend.name for layer in loaded.layers] == ["triton", "numba"]
+
+
+def test_layers_on_different_devices_keep_their_own_codecs():
+    """The meta device stands in for a second accelerator: mixing it with the CPU raises."""
+    cache, devices = TurboQuantCache(llama_config(layers=2), window=1000), ("cpu", "meta")
+    for layer, device in enumerate(devices):
+        cache.update(*torch.randn(2, 2, 2, 50, 64, device=device), layer)
+    cache.reorder_cache(torch.tensor([1, 0]))
+    cache.crop(-5)
+    for layer, device in zip(cache.layers, devices, strict=True):
+        assert layer.history.keys.pages.codec.rotation.device.type == layer.history.keys.tail.device.type == device
