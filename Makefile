@@ -3,15 +3,17 @@ INSTALL := .venv/bin/pip install --quiet --disable-pip-version-check
 OLDEST := .venv/oldest-transformers
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 IN_CHECKOUT := PYTHONPATH=.:kernels:eval
+PYTEST := pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 .PHONY: demo test lint gpu-check
 
 demo: .venv/library
 	.venv/bin/tq-eval demo
 
+# Without plugins the second time: the newer huggingface_hub registers one that the older lacks.
 test: .venv/everything $(OLDEST)
-	$(IN_VENV) pytest -q -n auto --maxprocesses 4 --dist worksteal
-	$(IN_VENV) PYTHONPATH="$(CURDIR)/$(OLDEST)" pytest -q -n auto --maxprocesses 4 --dist worksteal \
+	$(IN_VENV) $(PYTEST)
+	$(IN_VENV) PYTHONPATH="$(CURDIR)/$(OLDEST)" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin \
 		tests/hf tests/eval/test_baselines.py tests/eval/test_bench.py
 
 lint: .venv/everything

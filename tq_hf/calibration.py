@@ -104,5 +104,6 @@ def logit_error(keys: Pages, energy: Tensor, query_energy: Tensor) -> Tensor:
     for index, segment in enumerate(keys.codec.segments):
         first, _ = offsets(keys.codec.segments, index)
         run = slice(first, first + segment.channels)
-        variance += CURVES[segment.width].distortion * coded[..., run].mean(2) * seen[..., run].sum(2)
+        distortion = CURVES[segment.width].distortion  # an unbiased scale enlarges it by 1 / (1 - distortion)
+        variance += distortion / (1 - distortion) * coded[..., run].mean(2) * seen[..., run].sum(2)
     return variance.mean(1).sqrt().nan_to_num(0.0)

@@ -31,10 +31,10 @@ CURVES = {
 }
 
 
-def curved_segment(channels: int, width: int, fit: Fit) -> Segment:
+def curved_segment(channels: int, width: int) -> Segment:
     exponent, top_level, _ = CURVES[width]
     radius = math.sqrt(channels) * float(curve_levels(width, exponent)[-1]) / top_level
-    return Segment(channels, width, fit, exponent, radius)
+    return Segment(channels, width, Fit.UNBIASED, exponent, radius)
 
 
 @functools.cache

@@ -60,7 +60,7 @@ class VectorIndex:
     def _segments(self) -> tuple[Segment, ...]:
         channels = self.dim + self.dim % 2
         if self.variant == "rescaled":
-            return (curved_segment(channels, self.bits, Fit.UNBIASED),)
+            return (curved_segment(channels, self.bits),)
         if self.variant == "mse":
             return (Segment(channels, self.bits),)
         return (Segment(channels, self.bits - 1),) * (self.bits > 1) + (Segment(channels, 1, Fit.RESIDUAL),)

@@ -36,8 +36,8 @@ def plan(options: Options, key_dim: int, value_dim: int) -> tuple[Segments, Segm
                 "Leave such layers out with skip_layers."
             )
     if options.adaptive:
-        keys = _adaptive_choices(key_dim, Fit.RESTORE, _KEY_SPREADS, _KEY_WEIGHT)
-        values = _adaptive_choices(value_dim, Fit.UNBIASED, _VALUE_SPREADS, 1.0)
+        keys = _adaptive_choices(key_dim, _KEY_SPREADS, _KEY_WEIGHT)
+        values = _adaptive_choices(value_dim, _VALUE_SPREADS, 1.0)
     else:
         keys, values = _paper_choices(key_dim, options.recipe == "paper-prod"), _paper_choices(value_dim, False)
 
@@ -68,13 +68,13 @@ def plan(options: Options, key_dim: int, value_dim: int) -> tuple[Segments, Segm
     return best(*key_ceiling, (keys, key_dim))[0], best(*value_ceiling, (values, value_dim))[0]
 
 
-def _adaptive_choices(dim: int, fit: Fit, spreads: tuple[float, ...], weight: float) -> dict[Segments, float]:
+def _adaptive_choices(dim: int, spreads: tuple[float, ...], weight: float) -> dict[Segments, float]:
     """One or two segments, with the error the prior expects of each choice.
 
     After stretching, a segment's error is its width's distortion times (the sum of its importances)² / channels.
     """
     normal = NormalDist()
-    segment = functools.cache(lambda channels, width: curved_segment(channels, width, fit))
+    segment = functools.cache(curved_segment)
     choices: dict[Segments, float] = {(segment(dim, width),): CURVES[width].distortion for width in _WIDTHS}
     step = max(_FEWEST_CHANNELS, 1 << (dim // 4).bit_length() - 1)
     for upper in range(step, dim - _FEWEST_CHANNELS + 1, step):

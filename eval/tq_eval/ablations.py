@@ -41,7 +41,7 @@ def no_split(config: Any) -> TurboQuantCache:
 
     def merged(segments: Segments) -> Segments:
         dim = sum(one.channels for one in segments)
-        return (curved_segment(dim, sum(one.channels * one.width for one in segments) // dim, segments[0].fit),)
+        return (curved_segment(dim, sum(one.channels * one.width for one in segments) // dim),)
 
     return _replanned(config, merged)
 

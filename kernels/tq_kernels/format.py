@@ -24,8 +24,7 @@ class Fit(IntEnum):
 
     NORM = 0  # the paper's: scale = |x|
     RESIDUAL = 1  # QJL: signs of a sketch of what the earlier segments missed, scale = the norm of that
-    RESTORE = 2  # the closest in angle of TRIALS magnifications of x, scale = |x| / |l|
-    UNBIASED = 3  # the same search, scale = |x|² / <x, l>
+    UNBIASED = 2  # the closest in angle of TRIALS magnifications of x, scale = |x|² / <x, l>
 
 
 class Segment(NamedTuple):

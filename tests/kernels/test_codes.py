@@ -9,7 +9,7 @@ from tq_kernels.bitpack import pack_streams, unpack_streams
 from tq_kernels.format import Fit, Pages, Segment
 
 SEGMENTS = [
-    *((curved_segment(40, width, Fit.RESTORE if width % 2 else Fit.UNBIASED),) for width in range(1, 9)),
+    *((curved_segment(40, width),) for width in range(1, 9)),
     (Segment(8, 8), Segment(32, 5)),
     (Segment(16, 3), Segment(24, 2), Segment(40, 1, Fit.RESIDUAL)),
     (Segment(40, 1, Fit.RESIDUAL),),
@@ -54,7 +54,7 @@ def test_kernels_write_and_read_the_reference_format(backend, segments):
 
 @pytest.mark.parametrize("width", range(1, 9))
 def test_curves_reach_their_stated_distortion(width):
-    segment = curved_segment(512, width, Fit.NORM)
+    segment = curved_segment(512, width)
     tokens = torch.randn(1, 1, 2000, 512)
     codec = build_codec((segment,), 0)
     levels = codec.levels[0] * 512**0.5 / segment.radius

@@ -85,7 +85,8 @@ def random_tokens(config: LlamaConfig, size: Size, **like: Any) -> tuple[Tensor,
 
 def step(cache: Cache, query: Tensor, keys: Tensor, values: Tensor, layer: int = 0) -> Tensor:
     """Append and attend, as transformers does without a mask."""
-    return scaled_dot_product_attention(query, *cache.update(keys, values, layer), enable_gqa=True)
+    keys, values = cache.update(keys, values, layer)
+    return scaled_dot_product_attention(query, keys, values, enable_gqa=True)
 
 
 def filled(method: str, config: LlamaConfig, query: Tensor, keys: Tensor, values: Tensor) -> Cache:

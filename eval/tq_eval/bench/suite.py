@@ -62,7 +62,8 @@ def run_bench(out: Path, quick: bool) -> None:
     out.mkdir(parents=True, exist_ok=True)
     device = default_device()
     work, ceiling = workload(device, quick), bandwidth_ceiling(device)
-    report = environment() | {"backend": select_backend("auto", device).name, "dtype": str(work.dtype), "quick": quick}
+    report: dict[str, Any] = environment()
+    report |= {"backend": select_backend("auto", device).name, "dtype": str(work.dtype), "quick": quick}
     report |= {"bandwidth_ceiling": ceiling, "first_use_seconds": layer.first_use_seconds(work, device), "results": []}
     print(
         "{hardware}, {threads} threads, {dtype}, {backend} back end. First use took {first_use_seconds:.1f} s.".format(

@@ -37,15 +37,15 @@ def _literal(text: str) -> str:
     return text.replace("$", r"\$")  # two of them would open a formula
 
 
-def _panels(rows: int, columns: int, width: float, height: float, **sharing: bool) -> tuple[Figure, Any]:
+def _panels(rows: int, columns: int, width: float, height: float) -> tuple[Figure, Any]:
     figure = Figure((width * columns, height * rows), dpi=110, layout="constrained")
-    return figure, figure.subplots(rows, columns, squeeze=False, **sharing).flatten()
+    return figure, figure.subplots(rows, columns, squeeze=False).flatten()
 
 
 def _quality_against_memory(run: Run, methods: Methods) -> Figure:
     field, label = _QUALITY[run.task]
     figure, (axes,) = _panels(1, 1, 7.5, 4.2)
-    points = [
+    points: list[dict[str, Any]] = [
         {"family": method.partition(":")[0], "bits": mean(rows, "bits"), "quality": mean(rows, field)}
         for method, rows in methods.items()
         if method != "full"

@@ -35,7 +35,8 @@ def _build(method: str, bits: int, vectors: np.ndarray, seed: int) -> Any:
         if method == "faiss-pq":
             index.pq.cp.min_points_per_centroid = 1  # silences a warning for each sub-quantizer
         else:
-            faiss.downcast_index(index.index).qb = 0  # queries stay unquantized, as in the other indexes
+            rabitq: Any = faiss.downcast_index(index.index)
+            rabitq.qb = 0  # queries stay unquantized, as in the other indexes
         index.train(vectors)
     index.add(vectors)
     return index

@@ -7,7 +7,7 @@ from ..format import GROUPS, LANES, PAGE, TRIALS, Fit
 from . import simd
 from .pages import Addresses, PageArrays, add_scores, arrays, inlined, levels_at, parallel, reader, serial
 
-_RESTORE = int(Fit.RESTORE)
+_UNBIASED = int(Fit.UNBIASED)
 
 
 @inlined
@@ -74,14 +74,14 @@ def _encode_page(
     best, trial = np.empty(2 * streams, np.int32), np.empty(2 * streams, np.int32)
     for token in range(len(tokens)):
         scale = _normalize(tokens[token], unit)
-        if fit < _RESTORE:
+        if fit != _UNBIASED:
             _match(unit, float32(radius), width, curve, table, best)
         else:
             closest, divisor = float32(-1.0), float32(1.0)
             for magnification in TRIALS:
                 along, length = _match(unit, float32(radius * magnification), width, curve, table, trial)
                 if along / length > closest:
-                    closest, divisor = along / length, length if fit == _RESTORE else along
+                    closest, divisor = along / length, along
                     best, trial = trial, best
             scale /= max(divisor, float32(1e-6))
         pages.scales[head, page, segment, slot + token] = _to_bfloat16(scale) if scale == scale else 0x7FC0

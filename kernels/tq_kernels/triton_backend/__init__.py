@@ -96,7 +96,7 @@ class TritonBackend(Backend):
             mask = mask.expand(*mask.shape[:-1], history.length)
             mask = (mask if mask.stride(-1) == 1 else mask.contiguous()).expand(batch, query_heads, length, -1)
             mask_strides = mask.stride()[:3]
-        inputs = (query, query.stride(), mask, *mask_strides)
+        inputs = (query.stride(), mask, *mask_strides)
 
         # Whole waves of programs, as few as the longest split allows.
         row_blocks, pages, resident = (
@@ -114,6 +114,7 @@ class TritonBackend(Backend):
         self.launch(
             attend_pages.attend_pages,
             (batch * heads * splits, row_blocks),
+            query,
             *(*inputs, _pointers(keys.pages), _pointers(values.pages), partial),
             *(float(scale), length, keys.pages.capacity, packed, split_pages, splits),
             *(heads, group, key_layout, value_layout),
@@ -123,6 +124,7 @@ class TritonBackend(Backend):
         self.launch(
             finish.finish,
             (rows,),
+            query,
             *(*inputs, _pointers(values.pages), (keys.sinks, values.sinks), (keys.tail, values.tail), sink_positions),
             *(partial, output, float(scale), length, tail_capacity, packed, recent, splits),
             *(sink_positions.shape[1], heads, group, key_layout, value_layout),

@@ -8,7 +8,7 @@ from .tiles import GROUPS, LANES, PAGE
 
 _CHUNK = tl.constexpr(16)
 _TRIAL_COUNT = tl.constexpr(len(TRIALS))
-_RESTORE = tl.constexpr(int(Fit.RESTORE))
+_UNBIASED = tl.constexpr(int(Fit.UNBIASED))
 
 
 @triton.constexpr_function
@@ -93,7 +93,7 @@ def encode(
     scale = tl.sqrt(square) * peak
 
     best_radius = tl.zeros_like(square) + radius
-    if FIT >= _RESTORE:
+    if FIT == _UNBIASED:
         closest, divisor = tl.zeros_like(square) - 1, tl.zeros_like(square) + 1
         for trial in tl.static_range(_TRIAL_COUNT):
             along, length = tl.zeros_like(square), tl.zeros_like(square)
@@ -106,7 +106,7 @@ def encode(
             length = tl.sqrt(length)
             better = along / length > closest
             closest = tl.where(better, along / length, closest)
-            divisor = tl.where(better, length if FIT == _RESTORE else along, divisor)
+            divisor = tl.where(better, along, divisor)
             best_radius = tl.where(better, radius * _trial(trial), best_radius)
         scale /= tl.maximum(divisor, 1e-6)
     # Rounded here because Triton's interpreter truncates to bfloat16.
