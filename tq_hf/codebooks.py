@@ -10,6 +10,8 @@ from torch import Tensor
 
 from tq_kernels.format import Codec, Fit, Segment, curve_levels
 
+_WIDEST_FLAT = 256  # wider Haar rotations spread a channel evenly enough, and flattening them takes seconds
+
 
 class Curve(NamedTuple):
     """The levels u · (1 + |u|) that suit a standard Gaussian best."""
@@ -99,7 +101,8 @@ def build_codec(segments: tuple[Segment, ...], seed: int) -> Codec:
             sketches.append(sketch(channels, seed))
         else:
             row[: 1 << width] = curve_levels(width, curve) if curve else lloyd_max(channels, width)
-            rotations.append((flat_rotation if curve else haar_rotation)(channels, seed))
+            flat = curve and channels <= _WIDEST_FLAT
+            rotations.append((flat_rotation if flat else haar_rotation)(channels, seed))
     dim = max(sum(map(len, rotations)), sum(map(len, sketches)))
     blocks = [torch.block_diag(*rotations)] if rotations else []
     padded = [torch.nn.functional.pad(block, (0, dim - block.shape[1])) for block in blocks]

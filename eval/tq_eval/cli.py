@@ -138,7 +138,7 @@ def _parser() -> argparse.ArgumentParser:
     source = recall.add_mutually_exclusive_group(required=True)
     _add(source, "--vectors", Path, "a .npy file of [vectors, dim]")
     _add(source, "--text", Path, "a text file, whose sentences are embedded with all-MiniLM-L6-v2")
-    _add(recall, "--queries", _count, "vectors held out as queries", 1000)
+    _add(recall, "--queries", _count, "at most this many of the vectors also serve as queries", 10_000)
     _add_run(recall)
     return root
 

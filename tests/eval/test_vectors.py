@@ -3,7 +3,7 @@ import pytest
 
 from tq_eval.report.sections import bounds
 from tq_eval.runs import Run
-from tq_eval.vectors import sentences
+from tq_eval.vectors import embed_sentences, sentences
 
 
 def test_distortion_lies_between_the_bounds(cli, tmp_path):
@@ -29,12 +29,20 @@ def test_recall_rises_with_bits_for_every_index(cli, tmp_path):
         (np.ones(5), "shape (5,)"),
         (np.array([[1, 2], [np.nan, 1]]), "row 1 is zero or not finite"),
         (np.array([{}, {}]), "not a whole .npy file of numbers"),
-        (np.ones((50, 8)), "lower --queries"),
+        (np.ones((50, 8)), "needs at least 256"),
     ],
 )
 def test_bad_vectors_are_refused(refusal, tmp_path, array, message):
     np.save(tmp_path / "vectors.npy", array)
     assert message in refusal("recall", "--vectors", tmp_path / "vectors.npy", "--out", tmp_path)
+
+
+def test_sentences_embed_by_meaning():
+    cat, stocks, kitten = embed_sentences(
+        "A cat is on the bed. Stock prices fell sharply today. The kitten sleeps on a soft pillow."
+    )
+    assert cat @ kitten > 0.4 > 0.1 > cat @ stocks
+    assert cat @ cat == pytest.approx(1, abs=1e-5)
 
 
 def test_sentences_are_distinct_and_long_enough():

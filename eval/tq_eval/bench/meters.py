@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import os
 import statistics
 import time
 import tracemalloc
@@ -70,6 +71,7 @@ def peak_bytes(prepare: Callable[[], Any], action: Callable[[Any], Any]) -> int:
         torch.cuda.reset_peak_memory_stats()
         action(prepared)
         return torch.cuda.max_memory_allocated() - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         prepared = prepare()
         tracemalloc.start()  # sees what NumPy and Numba allocate; its peak is added in full

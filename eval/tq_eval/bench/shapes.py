@@ -46,13 +46,14 @@ class Workload:
     steps: int = 128  # so that every timing includes the packing of one page
     layer_rounds: int = 7
     model_rounds: int = 3
+    vectors: int = 1_000_000
 
 
 def workload(device: torch.device, quick: bool) -> Workload:
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     if quick:
         tiny = _llama(2, 256, 256, 4, 2, 512, tied=True)
-        return Workload(dtype, ((1, 2000), (1, 200)), "a tiny model", tiny, ((2, 300),), 300, 4, 2, 2)
+        return Workload(dtype, ((1, 2000), (1, 200)), "a tiny model", tiny, ((2, 300),), 300, 4, 2, 2, 2000)
     if device.type == "cuda":
         sizes = ((8, 32768), (1, 131072), (1, 13107))
         return Workload(dtype, sizes, "Llama-3.1-8B", llama_8b(), ((8, 32768), (1, 1024)), 32768)

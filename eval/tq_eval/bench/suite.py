@@ -13,7 +13,7 @@ from tq_kernels.backend import select_backend
 from ..models import default_device
 from ..report.table import aligned
 from ..runs import environment
-from . import layer, model
+from . import layer, model, search
 from .meters import Result, bandwidth_ceiling
 from .plot import bar_chart
 from .shapes import DENSE, DYNAMIC, Workload, workload
@@ -22,6 +22,7 @@ from .shapes import DENSE, DYNAMIC, Workload, workload
 def _cases(work: Workload, device: torch.device) -> Iterator[Iterator[Result]]:
     yield from (layer.decode_step(work, size, device) for size in work.layer_sizes)
     yield layer.encode_kernel(work, device)
+    yield search.single_query(work, device)
     network = model.build(work, device)
     yield model.prefill(work, network)
     yield from (model.decode(work, network, size) for size in work.decode_sizes)

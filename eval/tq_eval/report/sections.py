@@ -125,8 +125,9 @@ def _recall(run: Run, methods: Methods) -> Section:
         times = (row["build_seconds"], 1e3 * row["batch_seconds"], 1e3 * row["single_seconds"])
         table.append([row["method"], str(row["bits"]), size, *recalls, *(f"{time:.3g}" for time in times)])
     notes = [
-        "{count:,} vectors of {dim} dimensions, {queries:,} held-out queries, FAISS {faiss}.".format(**run.settings),
+        "{count:,} vectors of {dim} dimensions; {queries:,} seek their nearest neighbour.".format(**run.settings),
         "Codes are of equal size; bytes also count scales, ids, codebooks and rotations.",
+        f"FAISS {run.settings['faiss']} and torch both had {run.environment['threads']} threads.",
     ]
     return Section("Nearest-neighbour recall", notes, table)
 

@@ -47,23 +47,29 @@ def _timed(action: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
     return action(*arguments), time.perf_counter() - start
 
 
+def _others(found: np.ndarray) -> np.ndarray:
+    """Each row of ids without its own number, or else without its last id."""
+    is_own = found == np.arange(len(found))[:, None]
+    return np.take_along_axis(found, is_own.argsort(1, kind="stable"), 1)[:, :-1]
+
+
 def run_recall(vectors: np.ndarray, query_count: int, out: Path, seed: int) -> Run:
-    if len(vectors) < query_count + _PQ_CENTROIDS:
-        raise UserError(
-            f"There are {len(vectors)} vectors, but {query_count} queries and a product quantizer need "
-            f"{query_count + _PQ_CENTROIDS}. Give more, or lower --queries."
-        )
-    shuffled = unit(vectors[np.random.default_rng(seed).permutation(len(vectors))])
-    shuffled = np.pad(shuffled, ((0, 0), (0, -shuffled.shape[1] % 4)))  # whole bytes at two bits
-    queries, stored = shuffled[:query_count], shuffled[query_count:]
+    """Each query is a stored vector, looking for its nearest neighbour besides itself."""
+    if len(vectors) < _PQ_CENTROIDS:
+        raise UserError(f"There are {len(vectors)} vectors, but a product quantizer needs at least {_PQ_CENTROIDS}.")
+    stored = unit(vectors[np.random.default_rng(seed).permutation(len(vectors))])
+    stored = np.pad(stored, ((0, 0), (0, -stored.shape[1] % 4)))  # whole bytes at two bits
+    queries = stored[:query_count]
     faiss.omp_set_num_threads(torch.get_num_threads())
-    nearest = faiss.knn(queries, stored, 1)[1]
+    nearest = _others(faiss.knn(queries, stored, 2)[1])
 
     def measure(bits: int, wanted: list[str]) -> Iterator[Row]:
         for method in wanted:
-            _build(method, bits, stored[:_PQ_CENTROIDS], seed).search(queries[:1], 1)  # loads or compiles the kernels
+            for count in (1, _PQ_CENTROIDS):  # loads or compiles the kernels for one query and for many
+                _build(method, bits, stored[:_PQ_CENTROIDS], seed).search(stored[:count], 1)
             index, build_seconds = _timed(_build, method, bits, stored, seed)
-            (_, found), batch_seconds = _timed(index.search, queries, RANKS[-1])
+            (_, found), batch_seconds = _timed(index.search, queries, RANKS[-1] + 1)
+            found = _others(found)
             singles = [_timed(index.search, query[None], RANKS[-1])[1] for query in queries[:50]]
             yield {
                 "method": method,
@@ -77,7 +83,7 @@ def run_recall(vectors: np.ndarray, query_count: int, out: Path, seed: int) -> R
             }
 
     settings = {"methods": METHODS, "seed": seed, "dim": stored.shape[1], "count": len(stored), "ranks": RANKS}
-    settings |= {"queries": query_count, "vectors": array_digest(shuffled), "faiss": faiss.__version__}
+    settings |= {"queries": len(queries), "vectors": array_digest(stored), "faiss": faiss.__version__}
     run = Run.start(out, "recall", settings, len(METHODS) * len(_BITS))
     run.work(_BITS, lambda bits: [str(bits)], measure)
     return run

@@ -20,7 +20,7 @@ _KINDS = {
     torch.float16: attend.FLOAT16,
     torch.bool: attend.BOOL,
 }
-_FEW_QUERIES = 16  # above this, decoding once for a BLAS product beats unpacking for every ROWS queries
+_FEW_QUERIES = 8  # above this, decoding once for a BLAS product beats unpacking for every query
 
 # Numba's fallback threading layer aborts the process if two threads enter it together.
 _lock = threading.Lock()
@@ -53,13 +53,11 @@ class NumbaBackend(Backend):
         return coords.mT
 
     def score(self, folded: Tensor, pages: Pages, first: int, last: int) -> Tensor:
-        count = len(folded)
-        if count > _FEW_QUERIES:
+        if len(folded) > _FEW_QUERIES:
             return super().score(folded, pages, first, last)
-        blocks = torch.nn.functional.pad(folded, (0, 0, 0, -count % ROWS)).unflatten(0, (-1, ROWS)).mT.contiguous()
-        scores = folded.new_zeros((len(blocks), last - first, ROWS, PAGE))
-        _run(codes.score, addresses(pages), first, blocks.numpy(), scores.numpy())
-        return scores[:, :, :count].transpose(1, 2).reshape(-1, (last - first) * PAGE)[:count]
+        scores = folded.new_zeros((len(folded), last - first, PAGE))
+        _run(codes.score, addresses(pages), first, folded.contiguous().numpy(), scores.numpy())
+        return scores.flatten(1)
 
     def pages_to_score(self, folded: Tensor) -> int:
         return super().pages_to_score(folded) if len(folded) > _FEW_QUERIES else 1024

@@ -5,7 +5,7 @@ from numba import float32, int32, prange, uint16, uint32
 
 from ..format import GROUPS, LANES, PAGE, TRIALS, Fit
 from . import simd
-from .pages import Addresses, PageArrays, add_scores, arrays, inlined, levels_at, parallel, reader, serial
+from .pages import Addresses, PageArrays, arrays, inlined, levels_at, parallel, reader, serial
 
 _UNBIASED = int(Fit.UNBIASED)
 
@@ -120,7 +120,7 @@ def _decode_page(pages: PageArrays, head: int, page: int, coords: np.ndarray, co
             half, stream = divmod(channel, streams)
             at = (pages.segments[segment, 3] + channel) * coords.shape[1] + column
             for group in range(GROUPS):
-                levels = levels_at(source, half * GROUPS + group, stream)
+                levels = simd.in_order(levels_at(source, half * GROUPS + group, stream))
                 simd.store(coords, at + group * LANES, simd.multiply(levels, simd.load_bfloat16(scales, group * LANES)))
 
 
@@ -133,9 +133,25 @@ def decode(at: Addresses, first: int, coords: np.ndarray) -> None:
         _decode_page(arrays(at), head, first + nth, coords[head], nth * PAGE)
 
 
+@serial
+def _add_scores(pages: PageArrays, page: int, folded: np.ndarray, scores: np.ndarray) -> None:
+    for segment in range(len(pages.segments)):
+        source = reader(pages, 0, page, segment)
+        streams, query, scales = source[2], folded[pages.segments[segment, 3] :], pages.scales[0, page, segment]
+        for group in range(GROUPS):
+            lower = upper = simd.splat(0.0)
+            for stream in range(streams):
+                lower = simd.multiply_add(levels_at(source, group, stream), simd.splat(query[stream]), lower)
+                upper = simd.multiply_add(
+                    levels_at(source, GROUPS + group, stream), simd.splat(query[streams + stream]), upper
+                )
+            total, at = simd.in_order(simd.add(lower, upper)), group * LANES
+            simd.store(scores, at, simd.multiply_add(total, simd.load_bfloat16(scales, at), simd.load(scores, at)))
+
+
 @parallel
 def score(at: Addresses, first: int, folded: np.ndarray, scores: np.ndarray) -> None:
-    """Add to scores [row blocks, pages, ROWS, PAGE] the products with folded [row blocks, coded channels, ROWS]."""
+    """Add to scores [queries, pages, PAGE] the products of the first head with folded [queries, coded channels]."""
     for nth in prange(scores.shape[1]):
-        for block in range(len(folded)):
-            add_scores(arrays(at), 0, first + np.int64(nth), folded[block], scores[block, nth])
+        for query in range(len(folded)):
+            _add_scores(arrays(at), first + np.int64(nth), folded[query], scores[query, nth])

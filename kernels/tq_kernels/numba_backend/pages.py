@@ -87,15 +87,20 @@ def reader(pages: PageArrays, head: int, page: int, segment: int) -> Any:
 
 @inlined
 def levels_at(source: Any, code: int, stream: int) -> Any:
-    """The levels of LANES tokens in one channel."""
+    """The levels of LANES tokens in one channel, the even tokens first."""
     words, table, streams, width, curve, step, lowest = source
-    bit = code * width
-    low = ((bit >> 4) * streams + stream) * LANES
-    high = (((bit + width - 1) >> 4) * streams + stream) * LANES
-    codes = simd.unpack(words, low, high, uint16(bit & 15), uint16((1 << width) - 1))
+    bit, mask = code * width, (1 << width) - 1
+    low, shift = ((bit >> 4) * streams + stream) * LANES, bit & 15
+    if shift + width > 16:
+        codes, unit = simd.straddling_codes(words, low, low + streams * LANES, uint16(shift), uint32(mask)), float32(1)
+    else:  # the codes stay where they are, and `unit`, 2^-shift, makes up for it
+        codes, unit = (
+            simd.masked_words(words, low, uint32(mask << shift)),
+            simd.float_from_bits(uint32(127 - shift << 23)),
+        )
     if curve:
-        return simd.bend(simd.multiply_add(codes, simd.splat(step), simd.splat(lowest)))
-    return simd.look_up(table, codes)
+        return simd.bend(simd.multiply_add(codes, simd.splat(step * unit), simd.splat(lowest)))
+    return simd.look_up(table, simd.multiply(codes, simd.splat(unit)))
 
 
 @serial
@@ -118,7 +123,7 @@ def add_scores(pages: PageArrays, head: int, page: int, folded: np.ndarray, scor
             scale = simd.load_bfloat16(scales, group * LANES)
             for row, total in enumerate((sum0, sum1, sum2, sum3)):
                 at = row * PAGE + group * LANES
-                simd.store(scores, at, simd.multiply_add(total, scale, simd.load(scores, at)))
+                simd.store(scores, at, simd.multiply_add(simd.in_order(total), scale, simd.load(scores, at)))
 
 
 @serial
@@ -134,7 +139,7 @@ def add_weighted(pages: PageArrays, head: int, page: int, weights: np.ndarray, s
         for row in range(ROWS):
             for at in range(0, PAGE, LANES):
                 scaled = simd.multiply(simd.load(weights, row * PAGE + at), simd.load_bfloat16(scales, at))
-                simd.store(weights, (ROWS + row) * PAGE + at, scaled)
+                simd.store(weights, (ROWS + row) * PAGE + at, simd.evens_first(scaled))
         for half in range(2):
             for stream in range(streams):
                 at = (pages.segments[segment, 3] + half * streams + stream) * ROWS * LANES

@@ -17,6 +17,8 @@ from ..format import LANES
 
 _INT16, _INT32, _FLOAT = ir.IntType(16), ir.IntType(32), ir.FloatType()
 _WORDS, _INTS, _FLOATS = (ir.VectorType(element, LANES) for element in (_INT16, _INT32, _FLOAT))
+_PAIRS = ir.VectorType(_INT32, LANES // 2)
+_EVENS_FIRST = [*range(0, LANES, 2), *range(1, LANES, 2)]
 _EXP2_SERIES = (1.535336e-4, 1.339887e-3, 9.618437e-3, 5.550332e-2, 2.402265e-1, 6.931472e-1, 1.0)
 
 
@@ -139,13 +141,35 @@ def exp2(builder: Any, power: Any) -> Any:
     return builder.fmul(series, builder.bitcast(builder.shl(exponent, _INTS([23] * LANES)), _FLOATS))
 
 
-@_operation(vector, None, types.intp, types.intp, types.uint16, types.uint16)
-def unpack(builder: Any, words: Any, low: Any, high: Any, shift: Any, mask: Any) -> Any:
-    """Codes, as floats, that start `shift` bits into the words at `low` and may run on into those at `high`."""
+def _fields(builder: Any, words: Any, mask: Any) -> Any:
+    """words & mask as floats, the even lanes first: in that order, widening needs no shuffle."""
+    pairs = builder.bitcast(words, _PAIRS)
+    both = builder.shuffle_vector(pairs, builder.lshr(pairs, _PAIRS([16] * (LANES // 2))), _INTS(list(range(LANES))))
+    return builder.sitofp(builder.and_(both, _splat(builder, mask)), _FLOATS)
+
+
+@_operation(vector, None, types.intp, types.uint32)
+def masked_words(builder: Any, words: Any, index: Any, mask: Any) -> Any:
+    return _fields(builder, _load(builder, words, index, _WORDS), mask)
+
+
+@_operation(vector, None, types.intp, types.intp, types.uint16, types.uint32)
+def straddling_codes(builder: Any, words: Any, low: Any, high: Any, shift: Any, mask: Any) -> Any:
+    """Codes that start `shift` bits into the words at `low`, and run on into those at `high`."""
     first = builder.lshr(_load(builder, words, low, _WORDS), _splat(builder, shift))
-    doubled = builder.shl(_load(builder, words, high, _WORDS), _WORDS([1] * LANES))  # a shift by 16 is undefined
-    rest = builder.shl(doubled, _splat(builder, builder.sub(_INT16(15), shift)))
-    return builder.sitofp(builder.zext(builder.and_(builder.or_(first, rest), _splat(builder, mask)), _INTS), _FLOATS)
+    rest = builder.shl(_load(builder, words, high, _WORDS), _splat(builder, builder.sub(_INT16(16), shift)))
+    return _fields(builder, builder.or_(first, rest), mask)
+
+
+@_operation(vector, vector)
+def evens_first(builder: Any, lanes: Any) -> Any:
+    return builder.shuffle_vector(lanes, lanes, _INTS(_EVENS_FIRST))
+
+
+@_operation(vector, vector)
+def in_order(builder: Any, lanes: Any) -> Any:
+    """Undoes `evens_first`."""
+    return builder.shuffle_vector(lanes, lanes, _INTS([_EVENS_FIRST.index(lane) for lane in range(LANES)]))
 
 
 @_operation(vector, vector)
