@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from ..backend import Backend
@@ -22,6 +21,10 @@ def _resident_warps(device: torch.device) -> int:
     if device.type != "cuda":
         return _WARPS_A_MULTIPROCESSOR
     return torch.cuda.get_device_properties(device).multi_processor_count * _WARPS_A_MULTIPROCESSOR
+
+
+def _divide_up(count: int, size: int) -> int:
+    return -(-count // size)  # triton.cdiv takes microseconds, and this runs for every layer and token
 
 
 def _layout(pages: Pages) -> Layout:
@@ -99,15 +102,12 @@ class TritonBackend(Backend):
         inputs = (query.stride(), mask, *mask_strides)
 
         # Whole waves of programs, as few as the longest split allows.
-        row_blocks, pages, resident = (
-            triton.cdiv(group * length, _ROWS),
-            page_count(packed),
-            _resident_warps(query.device),
-        )
+        row_blocks, pages = _divide_up(group * length, _ROWS), page_count(packed)
+        resident = _resident_warps(query.device)
         programs = batch * heads * row_blocks
-        waves = triton.cdiv(programs * triton.cdiv(pages, _SPLIT_PAGES), resident)
-        split_pages = triton.cdiv(pages, waves * resident // programs)
-        splits = triton.cdiv(pages, split_pages)
+        waves = _divide_up(programs * _divide_up(pages, _SPLIT_PAGES), resident)
+        split_pages = _divide_up(pages, waves * resident // programs)
+        splits = _divide_up(pages, split_pages)
         rows = batch * query_heads * length
         partial = query.new_empty((rows, splits, 2 + value_layout.coded + dim), dtype=torch.float32)
         output = query.new_empty((batch, query_heads, length, dim))
@@ -128,6 +128,6 @@ class TritonBackend(Backend):
             *(*inputs, _pointers(values.pages), (keys.sinks, values.sinks), (keys.tail, values.tail), sink_positions),
             *(partial, output, float(scale), length, tail_capacity, packed, recent, splits),
             *(sink_positions.shape[1], heads, group, key_layout, value_layout),
-            *(triton.next_power_of_2(value_layout.coded), torch.finfo(query.dtype).max),
+            *(1 << (value_layout.coded - 1).bit_length(), torch.finfo(query.dtype).max),
         )
         return output

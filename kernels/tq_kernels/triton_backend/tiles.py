@@ -31,9 +31,9 @@ class Tile:
     ends_segment: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layout:
-    """Everything about one side that is fixed at compile time."""
+    """Everything about one side that is fixed at compile time. Every launch hashes it, so it goes by identity."""
 
     tiles: tuple[Tile, ...]
     count: int
