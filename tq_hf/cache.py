@@ -60,7 +60,7 @@ class TurboQuantCache(DynamicCache):
             )
         super().__init__(config=config)
         text_config = config.get_text_config(decoder=True)
-        self._shared = Shared(options, backend)
+        self._shared = Shared(options, backend, text_config._attn_implementation == "flex_attention")
         self._model_shape = _model_shape(text_config)
         if not isinstance(skip_layers, Iterable):
             raise ValueError(f"skip_layers must be a sequence of layer indices, such as ({skip_layers!r},).")

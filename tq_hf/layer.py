@@ -29,9 +29,10 @@ _LOGIT_ERROR_LIMIT = 1.0  # an error this large changes attention weights by a f
 class Shared:
     """The options, the codecs, and the one layer that may be waiting to be packed."""
 
-    def __init__(self, options: Options, backend: str) -> None:
+    def __init__(self, options: Options, backend: str, compiles_attention: bool) -> None:
         self.options = options
         self.backend = backend
+        self.compiles_attention = compiles_attention
         self.codecs: dict[tuple[Segments, torch.device], Codec] = {}
         self.pending: weakref.ref[PackedLayer] | None = None
         self.warned_dense = False
@@ -119,8 +120,11 @@ class PackedLayer(DynamicLayer):
             self.calibration = Calibration.start(key_states)
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or self.shared.compiles_attention:
             return _update_outside_graph(self, key_states, value_states)
+        return self.update_lazily(key_states, value_states)
+
+    def update_lazily(self, key_states: Tensor, value_states: Tensor) -> tuple[Tensor, Tensor]:
         self.shared.settle()
         history = self._history_for(key_states, value_states)
         live = None
@@ -296,5 +300,5 @@ class _Step:
 @torch.compiler.disable
 def _update_outside_graph(layer: PackedLayer, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     """A compiled graph cannot take lazy tensors, so it gets the decoded layer."""
-    step = layer.update(keys, values)[0].step  # type: ignore[attr-defined]
+    step = layer.update_lazily(keys, values)[0].step  # type: ignore[attr-defined]
     return step.dense(KEYS), step.dense(VALUES)

@@ -25,6 +25,8 @@ def _show(run: "Run") -> None:
     if run.is_complete():
         print(section_of(run).as_text())
         print(f"Samples are in {run.folder}. For plots: tq-eval report {run.folder.parent}")
+    else:
+        print(f"This process has done its share of {run.task}. The other processes' samples are still to come.")
 
 
 def demo(given: Namespace) -> None:

@@ -4,13 +4,14 @@ import functools
 import os
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from huggingface_hub.errors import GatedRepoError
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Cache
+from transformers.utils import CONFIG_NAME, cached_file
 
 from tq_hf.compat import CACHE_KEYWORD
 
@@ -31,9 +32,6 @@ class Model:
     revision: str | None = None
     dtype_name: str = "auto"
     device_map: str | None = None
-
-    def __post_init__(self) -> None:
-        transformers.logging.disable_progress_bar()
 
     def load(self, loader: Any, **options: Any) -> Any:
         try:
@@ -71,7 +69,12 @@ class Model:
 
     @property
     def identity(self) -> dict[str, Any]:
-        revision = getattr(self.config, "_commit_hash", None) or self.revision
+        # The Hub's cache keeps each commit's files in a folder of its name.
+        revision = (
+            None
+            if Path(self.name).is_dir()
+            else Path(cached_file(self.name, CONFIG_NAME, revision=self.revision)).parent.name
+        )
         return {"model": self.name, "revision": revision, "dtype": str(self.dtype).removeprefix("torch.")}
 
     @property

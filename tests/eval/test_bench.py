@@ -1,13 +1,15 @@
 """That the benchmark runs and measures the right things. No test here looks at a speed."""
 
+import copy
 import json
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
-from helpers import run_python
+from helpers import feed, filled, run_python
 from tq_eval.bench.meters import peak_bytes, require_close
+from tq_eval.bench.shapes import llama_8b, random_tokens
 
 
 def test_the_benchmark_runs_without_any_extra(tmp_path):
@@ -38,3 +40,15 @@ def test_the_peak_counts_what_is_held_and_what_is_passing_but_not_the_preparatio
 def test_a_wrong_kernel_is_not_timed(wrong):
     with pytest.raises(AssertionError, match="will not be timed"):
         require_close("kernel", torch.full((4,), wrong), torch.ones(4), 0.02)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the figures are for the CPU's block sizes")
+@pytest.mark.parametrize(("new_tokens", "dense_layers"), [(1, 0.05), (256, 1.2)])
+def test_a_step_takes_little_memory_and_a_long_chunk_one_dense_layer(new_tokens, dense_layers):
+    """A matrix of attention weights for the chunk would be four dense layers."""
+    _, keys, values = random_tokens(llama_8b(1), (1, 16384))
+    chunk, query = torch.randn(2, 1, 8, new_tokens, 128), torch.randn(1, 32, new_tokens, 128)
+    mask, cache = torch.zeros(new_tokens, 16384 + new_tokens), filled(keys, values)
+    feed(copy.deepcopy(cache), *chunk, query, mask)  # loads the kernels
+    peak = peak_bytes(lambda: cache, lambda cache: feed(cache, *chunk, query, mask))
+    assert peak < dense_layers * 2 * keys.nbytes

@@ -7,6 +7,8 @@ import pytest
 
 from helpers import ROOT
 from tq_eval import prose
+from tq_eval.cli import SMALL_MODEL
+from tq_eval.models import Model
 
 
 def test_the_demo_finds_the_planted_fact_in_a_third_of_the_bytes(cli):
@@ -35,3 +37,7 @@ def test_the_demo_refuses_bad_bits_and_a_prompt_that_does_not_fit(refusal, model
 def test_examples(example, expected, capsys):
     runpy.run_path(str(ROOT / "examples" / f"{example}.py"))
     assert re.search(expected, capsys.readouterr().out, re.DOTALL)
+
+
+def test_a_run_records_the_models_commit():
+    assert re.fullmatch("[0-9a-f]{40}", Model(SMALL_MODEL).identity["revision"])

@@ -208,6 +208,18 @@ def test_a_compiled_forward():
     assert relative_error(torch.stack(output.logits, 1), replayed(model, output.sequences, 4)) < CLOSE
 
 
+def test_flex_attention_is_given_plain_tensors():
+    """It compiles itself, and a compiled graph cannot take lazy ones."""
+    cache, tokens = (
+        TurboQuantCache(llama_config(attn_implementation="flex_attention"), bits=8),
+        torch.randn(1, 2, 300, 64),
+    )
+    cache.update(tokens[:, :, :299], tokens[:, :, :299], 0)
+    keys, _ = cache.update(tokens[:, :, 299:], tokens[:, :, 299:], 0)
+    assert type(keys) is torch.Tensor
+    assert 0 < relative_error(keys, tokens) < CLOSE
+
+
 def test_offloading_says_that_it_is_not_supported(model):
     with pytest.raises(NotImplementedError, match="does not offload"):
         TurboQuantCache(model.config).offload(0)
