@@ -69,7 +69,7 @@ def _normalize(vector: np.ndarray, unit: np.ndarray) -> float:
 def _encode_page(
     tokens: np.ndarray, pages: PageArrays, head: int, page: int, segment: int, slot: int, fit: int, radius: float
 ) -> None:
-    words, table, streams, width, curve, _, _ = reader(pages, head, page, segment)
+    words, table, streams, width, curve, places, _ = reader(pages, head, page, segment)
     unit = np.empty(2 * streams, np.float32)
     best, trial = np.empty(2 * streams, np.int32), np.empty(2 * streams, np.int32)
     for token in range(len(tokens)):
@@ -87,11 +87,11 @@ def _encode_page(
         pages.scales[head, page, segment, slot + token] = _to_bfloat16(scale) if scale == scale else 0x7FC0
         group, lane = divmod(slot + token, LANES)
         for half in range(2):
-            word, shift = divmod((half * GROUPS + group) * width, 16)
+            word, shift = places[half * GROUPS + group, 0], (half * GROUPS + group) * width % 16
             keep = ~(((1 << width) - 1) << shift)
             codes = best[half * streams :]
             for part in range(2 if shift + width > 16 else 1):
-                target = words[(word + part) * streams * LANES + lane :]
+                target = words[word + part * streams * LANES + lane :]
                 for stream in range(streams):
                     kept = target[stream * LANES] & (keep >> 16 * part)
                     target[stream * LANES] = kept | ((codes[stream] << shift) >> 16 * part)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import carray, float32, njit, uint16, uint32
 
+from ..bitpack import CODES_PER_STREAM, WORD_BITS
 from ..format import GROUPS, LANES, PAGE, Pages, Segment, offsets
 from . import simd
 
@@ -30,18 +31,39 @@ class PageArrays(NamedTuple):
     stretch: np.ndarray
     levels: np.ndarray
     rotation: np.ndarray
-    segments: np.ndarray  # [segments, (channels, width, curve, first channel, first word)]
+    segments: np.ndarray  # [segments, (channels, width, curve, first channel)]
+    places: np.ndarray  # [segments, codes, the four numbers of `_place`]
+
+
+def _place(segment: Segment, first_word: int, code: int) -> tuple[int, int, int, int]:
+    """A code's first word, its shift if it runs on into the next one, its mask, and what one unit of it is worth.
+
+    A code within one word is masked where it stands, and its step (float32 bits) is smaller to match.
+    """
+    word, shift = divmod(code * segment.width, WORD_BITS)
+    moved = shift if shift + segment.width > WORD_BITS else 0
+    step = np.float32(2.0 ** -(segment.curve + shift - moved)).view(np.uint32)
+    return (
+        first_word + word * segment.channels // 2 * LANES,
+        moved,
+        (1 << segment.width) - 1 << shift - moved,
+        int(step),
+    )
 
 
 @functools.cache
-def _segment_table(segments: tuple[Segment, ...]) -> np.ndarray:
-    rows = [(one.channels, one.width, one.curve, *offsets(segments, index)) for index, one in enumerate(segments)]
-    return np.array(rows, dtype=np.int64)
-
-
-@functools.cache
-def _segment_table_address(segments: tuple[Segment, ...]) -> int:
-    return _segment_table(segments).ctypes.data
+def _tables(segments: tuple[Segment, ...]) -> tuple[int, int, Any]:
+    """The addresses of `segments` and `places`, and the arrays themselves, which this cache keeps alive."""
+    starts = [offsets(segments, index) for index in range(len(segments))]
+    described = [
+        (one.channels, one.width, one.curve, channel) for one, (channel, _) in zip(segments, starts, strict=True)
+    ]
+    places = [
+        [_place(one, word, code) for code in range(CODES_PER_STREAM)]
+        for one, (_, word) in zip(segments, starts, strict=True)
+    ]
+    tables = np.array(described, np.int64), np.array(places, np.uint32)
+    return tables[0].ctypes.data, tables[1].ctypes.data, tables
 
 
 def addresses(pages: Pages) -> Addresses:
@@ -50,14 +72,14 @@ def addresses(pages: Pages) -> Addresses:
     batch, heads, capacity, words_a_page = words.shape
     return (
         *(words.data_ptr(), scales.data_ptr(), means.data_ptr(), order.data_ptr(), stretch.data_ptr()),
-        *(levels.data_ptr(), rotation.data_ptr(), _segment_table_address(segments)),
+        *(levels.data_ptr(), rotation.data_ptr(), *_tables(segments)[:2]),
         *(batch * heads, capacity, words_a_page, means.shape[3], *levels.shape, *rotation.shape),
     )
 
 
 @serial
 def arrays(at: Addresses) -> PageArrays:
-    heads, capacity, words_a_page, mean_dim, segments, level_count, coded, dim = at[8:]
+    heads, capacity, words_a_page, mean_dim, segments, level_count, coded, dim = at[9:]
     return PageArrays(
         carray(simd.pointer(at[0]), (heads, capacity, words_a_page), np.uint16),
         carray(simd.pointer(at[1]), (heads, capacity, segments, PAGE), np.uint16),
@@ -66,7 +88,8 @@ def arrays(at: Addresses) -> PageArrays:
         carray(simd.pointer(at[4]), (heads, dim), np.float32),
         carray(simd.pointer(at[5]), (segments, level_count), np.float32),
         carray(simd.pointer(at[6]), (coded, dim), np.float32),
-        carray(simd.pointer(at[7]), (segments, 5), np.int64),
+        carray(simd.pointer(at[7]), (segments, 4), np.int64),
+        carray(simd.pointer(at[8]), (segments, CODES_PER_STREAM, 4), np.uint32),
     )
 
 
@@ -80,27 +103,32 @@ def reader(pages: PageArrays, head: int, page: int, segment: int) -> Any:
     """What `levels_at` needs to know of one segment in one page."""
     described = pages.segments[segment]
     width, curve = described[1], described[2]
-    step = float32(1.0) / float32(1 << curve)
-    lowest = step * float32(1 - (1 << width)) * float32(0.5)
-    return pages.words[head, page, described[4] :], pages.levels[segment], described[0] // 2, width, curve, step, lowest
+    lowest = float32(1 - (1 << width)) / float32(2 << curve)
+    return (
+        pages.words[head, page],
+        pages.levels[segment],
+        described[0] // 2,
+        width,
+        curve,
+        pages.places[segment],
+        lowest,
+    )
 
 
 @inlined
 def levels_at(source: Any, code: int, stream: int) -> Any:
     """The levels of LANES tokens in one channel, the even tokens first."""
-    words, table, streams, width, curve, step, lowest = source
-    bit, mask = code * width, (1 << width) - 1
-    low, shift = ((bit >> 4) * streams + stream) * LANES, bit & 15
-    if shift + width > 16:
-        codes, unit = simd.straddling_codes(words, low, low + streams * LANES, uint16(shift), uint32(mask)), float32(1)
-    else:  # the codes stay where they are, and `unit`, 2^-shift, makes up for it
-        codes, unit = (
-            simd.masked_words(words, low, uint32(mask << shift)),
-            simd.float_from_bits(uint32(127 - shift << 23)),
-        )
+    words, table, streams, _, curve, places, lowest = source
+    place = places[uint32(code)]
+    low, shift, mask = place[0] + stream * LANES, place[1], place[2]
+    if shift:
+        codes = simd.straddling_codes(words, low, low + streams * LANES, uint16(shift), mask)
+    else:
+        codes = simd.masked_words(words, low, mask)
+    step = simd.splat(simd.float_from_bits(place[3]))
     if curve:
-        return simd.bend(simd.multiply_add(codes, simd.splat(step * unit), simd.splat(lowest)))
-    return simd.look_up(table, simd.multiply(codes, simd.splat(unit)))
+        return simd.bend(simd.multiply_add(codes, step, simd.splat(lowest)))
+    return simd.look_up(table, simd.multiply(codes, step))
 
 
 @serial
