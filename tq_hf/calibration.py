@@ -11,7 +11,7 @@ from tq_kernels.format import PAGE, Pages, offsets
 from .codebooks import CURVES
 from .lazy import AttentionCall
 
-_RECENT_QUERIES = 2048
+_RECENT_QUERIES, _RECENT_TOKENS = 2048, 4096  # more would slow a long prefill, and teach nothing
 
 
 class Calibration(NamedTuple):
@@ -59,7 +59,9 @@ def by_page(tokens: Tensor, counted: Tensor, start: int) -> tuple[Tensor, Tensor
 
 
 def channel_energy(pages: Pages, tokens: Tensor, counted: Tensor, start: int) -> Tensor:
-    """[batch, heads, dim]: the mean square of what is left to code, over the counted tokens."""
+    """[batch, heads, dim]: the mean square of what is left to code, over the latest counted tokens."""
+    skipped = max(0, tokens.shape[2] - _RECENT_TOKENS) if pages.centred else 0  # the paper ranks by the whole prompt
+    tokens, counted, start = tokens[:, :, skipped:], counted[:, skipped:], start + skipped
     total = torch.zeros_like(pages.stretch)
     for first, last in blocks(pages, start, start + tokens.shape[2]):
         block = slice(first - start, last - start)

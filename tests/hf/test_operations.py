@@ -189,12 +189,13 @@ def rotated(tokens, base=1e6):
     return torch.cat([turned.real, turned.imag], 3)
 
 
-def biased_error(pairs, **options):
+def biased_error(pairs, heeded=1.0, **options):
     """Attention error with keys of norm 20 plus, in these rotary pairs, a constant of norm 600. Values add little."""
     torch.manual_seed(0)
     keys, values, queries = torch.randn(3, 1, 2, 1024, 128)
     bias = torch.zeros(128)
     bias[pairs] = 600 / max(1, len(pairs)) ** 0.5
+    queries[..., [*pairs, *(pair + 64 for pair in pairs)]] *= heeded
     keys, queries = rotated(keys * 20 / 128**0.5 + bias), rotated(queries)
     cache = TurboQuantCache(llama_config(128), value_bits=8, **options)
     with warnings.catch_warnings(record=True, action="always") as caught:
@@ -210,7 +211,9 @@ def test_a_huge_key_bias_is_harmless_or_reported():
     fast, told = biased_error([0, 1, 2, 3])
     remedied, _ = biased_error([0, 1, 2, 3], key_bits=8)
     print(f"attention error: no bias {plain:.3f}, slow {slow:.3f}, fast {fast:.3f}, fast at key_bits=8 {remedied:.3f}")
-    assert slow < 1.2 * plain
+    ignored, _ = biased_error([0, 1, 2, 3], heeded=0.01)
+    print(f"fast, with queries that nearly ignore those channels: {ignored:.3f}")
+    assert max(slow, ignored) < 1.2 * plain
     assert quiet == still_quiet == []
     assert "cannot hold layer 0" in told[0]
     assert "Add (0,) to skip_layers" in told[0]

@@ -82,11 +82,13 @@ class NumbaBackend(Backend):
         threads = torch.get_num_threads()
         # Enough splits for the tasks to divide evenly among the threads, unless they would be too short to pay.
         splits = min(threads // math.gcd(threads, batch * heads * -(-rows // ROWS)), 1 + page_count(packed) // 2)
-        output = np.zeros((batch * heads, rows, dim), np.float32)
+        output, dtype = np.zeros((batch, query_heads, length, dim), np.float32), query.dtype
+        # A call into torch costs microseconds even when it has nothing to do, and a small model notices.
+        floats = np.ascontiguousarray((query if dtype == torch.float32 else query.float()).numpy(force=True))
         _run(
             attend.attend,
-            query.detach().float().contiguous().numpy(),
+            floats,
             *(addresses(keys.pages), addresses(values.pages), exact, masking),
-            *(float(scale), splits, torch.finfo(query.dtype).max, output),
+            *(float(scale), splits, torch.finfo(dtype).max, output.reshape(batch * heads, rows, dim)),
         )
-        return torch.from_numpy(output.reshape(batch, query_heads, length, dim)).to(query.dtype)
+        return torch.from_numpy(output) if dtype == torch.float32 else torch.from_numpy(output).to(dtype)
