@@ -2,6 +2,7 @@
 
 import inspect
 
+import torch
 from transformers import GenerationMixin
 from transformers.cache_utils import DynamicLayer
 
@@ -11,7 +12,6 @@ CACHE_KEYWORD = (
     if "cache" in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
     else "past_key_values"
 )
-_POSITIVE_CROP_IS_LENGTH = "deprecated" in inspect.getsource(DynamicLayer.crop)
 
 
 def cropped_length(length: int, tokens_to_remove: int) -> int:
@@ -19,6 +19,8 @@ def cropped_length(length: int, tokens_to_remove: int) -> int:
     count = int(tokens_to_remove)
     if count <= 0:
         return max(0, length + count)
-    if _POSITIVE_CROP_IS_LENGTH:
-        return min(length, count)
-    raise ValueError(f"crop({count}) is not supported: pass a negative number, to remove that many tokens.")
+    # A positive count is a final length in 5.17 and an error in 5.27, so let the installed version decide.
+    probe = DynamicLayer()
+    probe.update(*torch.empty(2, 1, 1, length, 1))
+    probe.crop(count)
+    return int(probe.get_seq_length())

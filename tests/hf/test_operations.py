@@ -110,6 +110,20 @@ def test_rejected_drafts_leave_kept_tokens_as_they_were(recipe, window):
     assert len(sizes) == 1
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("count", [0, 50, 500, -500, torch.tensor(-3)], ids=str)
+def test_crop_takes_what_this_versions_dynamic_cache_takes(count):
+    outcomes = []
+    for cache in (TurboQuantCache(llama_config()), DynamicCache(config=llama_config())):
+        feed(cache, *torch.randn(2, 1, 2, 300, 64))
+        try:
+            cache.crop(count)
+            outcomes.append(cache.get_seq_length())
+        except ValueError as error:
+            outcomes.append(str(error))
+    assert outcomes[0] == outcomes[1]
+
+
 def attention_error(keys, values, query=None, **options):
     """Of the last token's step, beside the relative errors of the stored keys and values."""
     query = torch.randn_like(keys[:, :, -1:]) if query is None else query

@@ -31,8 +31,10 @@ class _Dense:
 
     def attend(self, query: Tensor) -> Tensor:
         rows = query.view(*self.keys.shape[:2], -1, query.shape[3]) if self.folded else query
-        output = scaled_dot_product_attention(rows.to(self.keys.dtype), self.keys, self.values, enable_gqa=True)
-        return output.reshape(query.shape)
+        rows = rows.to(self.keys.dtype)
+        return scaled_dot_product_attention(rows, self.keys, self.values, enable_gqa=not self.folded).reshape(
+            query.shape
+        )
 
     def step(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Writes the last slot each time: a fixed length spares kernels that plan for each shape."""

@@ -46,6 +46,7 @@ def kernel_timer(action: Callable[[], Any]) -> Callable[[], float]:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             action()
+        graph.action = action  # type: ignore[attr-defined]  # a graph does not keep the tensors it reads alive
         return lambda: seconds(graph.replay, 50)
     repeats = max(1, min(50, int(0.1 / seconds(action))))
     return lambda: seconds(action, repeats)

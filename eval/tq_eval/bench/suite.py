@@ -1,7 +1,8 @@
 """The whole benchmark, and its table, JSON and plot."""
 
+import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,17 +17,23 @@ from ..runs import environment
 from . import layer, model, search
 from .meters import Result, bandwidth_ceiling
 from .plot import bar_chart
-from .shapes import DENSE, DYNAMIC, Workload, workload
+from .shapes import DENSE, DYNAMIC, Size, Workload, workload
 
 
-def _cases(work: Workload, device: torch.device) -> Iterator[Iterator[Result]]:
-    yield from (layer.decode_step(work, size, device) for size in work.layer_sizes)
-    yield layer.encode_kernel(work, device)
-    yield search.single_query(work, device)
-    network = model.build(work, device)
-    yield model.prefill(work, network)
-    yield from (model.decode(work, network, size) for size in work.decode_sizes)
-    yield model.memory(work, network, work.decode_sizes[0])
+def _cases(work: Workload, device: torch.device) -> list[Callable[[], Iterator[Result]]]:
+    network = functools.cache(lambda: model.build(work, device))
+
+    def decode(size: Size) -> Iterator[Result]:
+        return model.decode(work, network(), size)
+
+    return [
+        *(functools.partial(layer.decode_step, work, size, device) for size in work.layer_sizes),
+        lambda: layer.encode_kernel(work, device),
+        lambda: search.single_query(work, device),
+        lambda: model.prefill(work, network()),
+        *(functools.partial(decode, size) for size in work.decode_sizes),
+        lambda: model.memory(work, network(), work.decode_sizes[0]),
+    ]
 
 
 def _with_ratios(results: list[Result]) -> list[dict[str, Any]]:
@@ -74,7 +81,7 @@ def run_bench(out: Path, quick: bool) -> None:
     )
     for case in _cases(work, device):
         try:
-            rows = _with_ratios(list(case))
+            rows = _with_ratios(list(case()))
         except torch.OutOfMemoryError:
             print("\nA case does not fit in this GPU's memory, and is left out.")
             continue
