@@ -9,6 +9,7 @@ from helpers import ROOT
 from tq_eval import prose
 from tq_eval.cli import SMALL_MODEL
 from tq_eval.models import Model
+from tq_eval.runs import Run
 
 
 def test_the_demo_finds_the_planted_fact_in_a_third_of_the_bytes(cli):
@@ -41,3 +42,20 @@ def test_examples(example, expected, capsys):
 
 def test_a_run_records_the_models_commit():
     assert re.fullmatch("[0-9a-f]{40}", Model(SMALL_MODEL).identity["revision"])
+
+
+def test_a_chatml_model_finds_the_needle(cli, tmp_path):
+    cli(
+        "needle",
+        "--haystack",
+        "builtin",
+        "--lengths",
+        500,
+        "--depths",
+        40,
+        "--methods",
+        "turboquant",
+        "--out",
+        tmp_path,
+    )
+    assert [row["score"] for row in Run.open(tmp_path / "needle").rows()] == [1, 1]

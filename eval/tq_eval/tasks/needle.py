@@ -20,8 +20,9 @@ DEPTHS = (0, 11, 22, 33, 44, 56, 67, 78, 89, 100)
 ANSWER = "eat a sandwich and sit in Dolores Park on a sunny day."
 _NEEDLE = f"\nThe best thing to do in San Francisco is {ANSWER}\n"
 _QUESTION = "The best thing to do in San Francisco is: "
+_MARKER = "<|im_start|>"
 _PROMPT = (
-    "<|im_start|> This is a very long story book: <book> {context} </book>.\n"
+    " This is a very long story book: <book> {context} </book>.\n"
     " Based on the content of the book, Question: {question}\nAnswer:"
 )
 _RESERVE = 200  # tokens of a length that are left for the question and the answer
@@ -87,7 +88,11 @@ def build_prompt(model: Model, haystack: list[int], length: int, hunt: Hunt) -> 
         while 0 < at < kept and context[at - 1] not in periods:
             at -= 1
         context[at:at] = tokens
-    return model.encode(_PROMPT.format(context=model.decode(context), question=hunt.question) + hunt.lead)
+    text = _PROMPT.format(context=model.decode(context), question=hunt.question)
+    # The marker is ordinary text to Llama. Where it opens a chat turn, the model would end that turn and not answer.
+    if not hunt.lead and _MARKER in model.tokenizer.get_added_vocab():
+        return model.encode_chat(text.lstrip())
+    return model.encode(_MARKER + text + hunt.lead)
 
 
 def run_needle(model: Model, methods: list[str], out: Path, haystack: str, grid: Grid, seed: int) -> Run:
@@ -106,8 +111,7 @@ def run_needle(model: Model, methods: list[str], out: Path, haystack: str, grid:
         hunt = hunt_at(*cell)
         prompt = build_prompt(model, tokens, cell[0], hunt)
         most, stops = _NEW_TOKENS if hunt.value is None else _NUMBER_TOKENS, model.end_tokens | {model.newline}
-        # The prompt has no chat template, so a chat model may end the turn before it has said anything.
-        for method, text, bits in answers(model, wanted, seed, prompt, most, stops, stop_at_once=False):
+        for method, text, bits in answers(model, wanted, seed, prompt, most, stops, stop_at_once=not hunt.lead):
             found = {"response": text.strip(), "score": hunt.score(text), "bits": bits}
             yield {"method": method, "sample": name(cell), "length": cell[0], "depth": cell[1], **found}
 
