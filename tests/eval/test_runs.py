@@ -170,6 +170,12 @@ def test_intervals_are_paired_and_weigh_tasks_equally():
     assert high - low == pytest.approx(1.96 * (1 / 100 + 1 / 300) ** 0.5, rel=0.15)
 
 
+def test_two_records_a_task_give_an_interval_of_the_right_width():
+    own = [{"task": nth // 2, "x": x} for nth, x in enumerate(np.random.default_rng(0).normal(size=800))]
+    low, high = paired_interval(own, [row | {"x": 0.0} for row in own], "x")
+    assert high - low == pytest.approx(2 * 1.96 / 800**0.5, rel=0.1)
+
+
 def test_a_version_1_folder_opens_and_model_output_stays_text(cli, tmp_path):
     shutil.copytree(FIXTURES / "results-v1", tmp_path / "results")
     hostile = "<script>alert(1)</script> | ![x](http://x) \x1b[2J $a$"

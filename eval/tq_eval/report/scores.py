@@ -33,8 +33,9 @@ def paired_interval(rows: list[Row], reference: list[Row], field: str) -> tuple[
     """A 95% bootstrap interval of the difference in `mean`, resampling whole pairs within each task."""
     differences = [row | {field: row[field] - other[field]} for row, other in zip(rows, reference, strict=True)]
     rng = np.random.default_rng(0)
+    # Drawing all n of a task's n samples would understate its variance by (n - 1) / n.
     means = [
-        rng.choice([row[field] for row in own], (_RESAMPLES, len(own))).mean(1)
+        rng.choice([row[field] for row in own], (_RESAMPLES, max(1, len(own) - 1))).mean(1)
         for own in grouped(differences, "task").values()
     ]
     low, high = np.percentile(np.mean(means, 0), (2.5, 97.5))
