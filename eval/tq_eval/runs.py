@@ -25,10 +25,11 @@ Job = TypeVar("Job")
 
 def environment() -> dict[str, Any]:
     installed = {found.name: found.version for found in importlib.metadata.distributions()}
+    processor = torch.cpu.get_capabilities()["cpu_name"]
     return {
         "versions": {name: installed.get(name) for name in ("tq-hf", "torch", "transformers", "triton", "numba")},
         "python": platform.python_version(),
-        "hardware": torch.cuda.get_device_name() if torch.cuda.is_available() else f"{platform.machine()} CPU",
+        "hardware": torch.cuda.get_device_name() if torch.cuda.is_available() else processor,
         "threads": torch.get_num_threads(),
     }
 
