@@ -8,8 +8,8 @@ import subprocess
 import sys
 import time
 from html.parser import HTMLParser
+from unittest.mock import Mock
 
-import httpx2
 import numpy as np
 import pytest
 import transformers
@@ -79,8 +79,7 @@ def test_bad_input_is_one_line_and_starts_nothing(hunt, refusal, tmp_path, chang
 
 def test_a_gated_model_says_how_to_get_in(refusal, monkeypatch):
     def gated(*arguments, **options):
-        response = httpx2.Response(401, request=httpx2.Request("GET", "http://localhost"))
-        raise OSError("gated") from GatedRepoError("401", response=response)
+        raise OSError("gated") from GatedRepoError("401", response=Mock(headers={}))
 
     monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", gated)
     assert f"{paper.MODEL} is gated" in refusal("reproduce")
