@@ -56,7 +56,8 @@ def generated_records() -> Records:
     """Two kinds of question about generated text, which take the pipeline through its paces with no download."""
 
     def record(seed: int, fact: str, question: str, answer: str) -> Record:
-        prompt = f"{prose.log(10, seed, fact, 3 + seed)}\n\n{question} Give only the answer."
+        # The paper's protocol has no chat template, so the model needs a cue to answer at all.
+        prompt = f"{prose.log(10, seed, fact, 3 + seed)}\n\nQuestion: {question}\nAnswer:"
         return {"prompt": prompt, "answers": [answer], "all_classes": None, "length": len(prompt.split())}
 
     names = [
