@@ -2,6 +2,7 @@
 
 import re
 import runpy
+from statistics import fmean
 
 import pytest
 
@@ -66,3 +67,12 @@ def test_the_small_model_can_answer_the_quick_questions(cli, tmp_path):
     scores = [row["score"] for row in Run.open(tmp_path / "longbench").rows()]
     assert len(scores) == 4
     assert min(scores) > 0
+
+
+def test_kl_on_real_text_stays_under_its_ceiling(cli, tmp_path):
+    ceilings = {"turboquant:4": 0.003, "turboquant:2.5": 0.035}
+    shape = ("--passages", 2, "--prefill", 830, "--score", 64)
+    cli("fidelity", "--text", ROOT / "LICENSE", *shape, "--methods", *ceilings, "--out", tmp_path)
+    rows = Run.open(tmp_path / "fidelity").rows()
+    for method, ceiling in ceilings.items():
+        assert 0 < fmean(row["kl"] for row in rows if row["method"] == method) < ceiling
