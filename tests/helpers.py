@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from tq_hf import TurboQuantCache
-from tq_hf.compat import CACHE_KEYWORD
+from tq_hf.cache.compat import CACHE_KEYWORD
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -62,8 +62,7 @@ def filled(keys, values, **options):
 
 
 def packed_tokens(cache):
-    cache.nbytes  # noqa: B018 (packs a pending layer)
-    return max((layer.history.packed for layer in cache.layers if getattr(layer, "history", None)), default=0)
+    return max(layer.packed or 0 for layer in cache.describe().rows)
 
 
 def exact_attention(query, keys, values, mask=None, scale=None):

@@ -1,13 +1,39 @@
 """The default recipe at 4 bits with one part taken out, as `module:function` methods."""
 
-from collections.abc import Callable
+import dataclasses
 from typing import Any
 
 from tq_hf import TurboQuantCache
-from tq_hf.codebooks import curved_segment
-from tq_hf.layer import PackedLayer
-from tq_hf.plan import Segments
-from tq_kernels.format import Segment
+from tq_hf.internals import AdaptiveRecipe, Ceilings, Codec, Segment, curved_segment
+
+
+class _Blind(AdaptiveRecipe):
+    heeds_queries = False
+
+
+class _Recoded(AdaptiveRecipe):
+    def segments(self, codec: Codec) -> tuple[Segment, ...]:
+        raise NotImplementedError
+
+    def codecs(self, ceilings: Ceilings, key_dim: int, value_dim: int) -> tuple[Codec, Codec]:
+        planned = super().codecs(ceilings, key_dim, value_dim)
+        keys, values = (dataclasses.replace(codec, segments=self.segments(codec)) for codec in planned)
+        return keys, values
+
+
+class _Unsplit(_Recoded):
+    def segments(self, codec: Codec) -> tuple[Segment, ...]:
+        code_bits = sum(segment.channels * segment.width for segment in codec.segments)
+        return (curved_segment(codec.dim, code_bits // codec.dim),)
+
+
+class _PaperCoded(_Recoded):
+    def segments(self, codec: Codec) -> tuple[Segment, ...]:
+        return tuple(Segment(segment.channels, segment.width) for segment in codec.segments)
+
+
+def _cache(config: Any, recipe: Any) -> TurboQuantCache:
+    return TurboQuantCache(config, recipe=recipe)
 
 
 def no_sinks(config: Any) -> TurboQuantCache:
@@ -18,34 +44,15 @@ def no_window(config: Any) -> TurboQuantCache:
     return TurboQuantCache(config, window=0)
 
 
-class _BlindLayer(PackedLayer):
-    def settle(self, call: Any, new_tokens: int = 0) -> None:
-        super().settle(None)
-
-
 def no_query_statistics(config: Any) -> TurboQuantCache:
-    cache = TurboQuantCache(config)
-    cache.layers = [_BlindLayer(layer.shared, layer.index) for layer in cache.layers]
-    return cache
-
-
-def _replanned(config: Any, change: Callable[[Segments], Segments]) -> TurboQuantCache:
-    cache = TurboQuantCache(config)
-    planned = cache._shared.segments
-    cache._shared.segments = lambda *dims: tuple(map(change, planned(*dims)))  # type: ignore[method-assign, assignment]
-    return cache
+    return _cache(config, _Blind())
 
 
 def no_split(config: Any) -> TurboQuantCache:
     """One segment a side, of the plan's mean width."""
-
-    def merged(segments: Segments) -> Segments:
-        dim = sum(one.channels for one in segments)
-        return (curved_segment(dim, sum(one.channels * one.width for one in segments) // dim),)
-
-    return _replanned(config, merged)
+    return _cache(config, _Unsplit())
 
 
 def paper_codes(config: Any) -> TurboQuantCache:
     """Haar rotations, Lloyd-Max levels and plain norms, in place of flat rotations, curves and searched scales."""
-    return _replanned(config, lambda segments: tuple(Segment(one.channels, one.width) for one in segments))
+    return _cache(config, _PaperCoded())

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from .errors import UserError, first_line
+from .paper import SMALL_MODEL
 
-SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _METHODS = ["turboquant:4", "turboquant:2.5", "kivi:4", "kivi:2"]
 _EXTRAS = {"faiss": "faiss"} | dict.fromkeys(("accelerate", "datasets", "jinja2", "matplotlib", "rouge"), "eval")
 

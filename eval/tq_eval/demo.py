@@ -2,7 +2,7 @@
 
 import torch
 
-from tq_hf.layer import PackedLayer
+from tq_hf import TurboQuantCache
 
 from . import prose
 from .errors import UserError
@@ -30,7 +30,7 @@ def run_demo(model: Model, bits: float, prompt: str | None) -> None:
     print(f"{model.name}, {tokens.shape[1]:,} prompt tokens")
     if prompt is None:
         print(f"Planted early in the document: {FACT}\nQuestion: {_QUESTION}")
-    print("Warming up; the first run on a machine compiles the kernels, which takes up to a minute.", flush=True)
+    print("Warming up.", flush=True)
     options = {"pad_token_id": model.tokenizer.eos_token_id}
     for method in methods.values():
         timed_generate(model.network, tokens[:, -256:], make_cache(method, model.config), max_new_tokens=2, **options)
@@ -40,8 +40,8 @@ def run_demo(model: Model, bits: float, prompt: str | None) -> None:
         generation = timed_generate(model.network, tokens, cache, max_new_tokens=_NEW_TOKENS, **options)
         held = bytes_at_16_bits(cache, model.dtype)
         sizes.append(held / cache.get_seq_length())
-        packed = [layer for layer in cache.layers if isinstance(layer, PackedLayer) and layer.is_initialized]
-        backends = sorted({f"{layer.backend.name} ({layer.path})" for layer in packed})
+        layers = cache.describe().rows if isinstance(cache, TurboQuantCache) else ()
+        backends = sorted({f"{layer.backend} ({layer.attention})" for layer in layers if layer.backend})
         print(f"\n{title}")
         print(f"  answer:   {printable(model.decode(generation.tokens[0].tolist()).strip())}")
         print(f"  held:     {held:,} bytes, with exact tokens at 16 bits")

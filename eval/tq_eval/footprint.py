@@ -7,8 +7,7 @@ import torch
 from transformers import Cache, DynamicCache
 
 from tq_hf import TurboQuantCache
-from tq_hf.memory import held_bytes, tensors
-from tq_hf.summary import cached_values
+from tq_hf.internals import cached_values, held_bytes, tensors
 
 from .models import next_logits
 
@@ -16,14 +15,10 @@ from .models import next_logits
 def bytes_at_16_bits(cache: Cache, dtype: torch.dtype) -> int:
     """Every byte held, but with what is in the model's dtype counted at two bytes an element."""
     if isinstance(cache, TurboQuantCache):
-        total = cache.nbytes
         # Its rotations and stretches are float32 in any model, so they must not get the discount.
-        sides = [side for layer in cache.layers if (history := getattr(layer, "history", None)) for side in history[:2]]
-        exact = [(side.sinks, side.tail) for side in sides]
-        exact += [layer for layer in cache.layers if not hasattr(layer, "history")]
+        total, wide = cache.nbytes, sum(layer.exact_nbytes for layer in cache.describe().rows)
     else:
-        total, exact = held_bytes(cache), [cache]
-    wide = held_bytes([tensor for tensor in tensors(exact) if tensor.dtype == dtype])
+        total, wide = held_bytes(cache), held_bytes([tensor for tensor in tensors(cache) if tensor.dtype == dtype])
     return total - wide + wide * 2 // dtype.itemsize
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Cache
 from transformers.utils import CONFIG_NAME, cached_file
 
-from tq_hf.compat import CACHE_KEYWORD
+from tq_hf.internals import CACHE_KEYWORD
 
 from .errors import UserError, first_line
 

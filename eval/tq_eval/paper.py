@@ -1,6 +1,7 @@
 """The figures that TurboQuant's paper (arXiv:2504.19874) reports for its first model."""
 
 MODEL = "meta-llama/Llama-3.1-8B-Instruct"
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # stands in for it on a laptop
 CATEGORIES = ("SingleQA", "MultiQA", "Summarization", "Few-shot", "Synthetic", "Code")
 
 # Table 1: bits, the categories, and the mean of the 13 tasks. KIVI's 3 and 5 bits are taken to be 2 and 4-bit codes.

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from tq_hf.lazy import AttentionCall, LazyTensor, Step, lazy_pair
+from tq_hf.internals import AttentionCall, StandIn, Step, stand_ins
 
 from .methods import is_built_in, make_cache
 from .models import next_logits
@@ -20,6 +20,9 @@ _MOST_SHARED_TOKENS = 32768  # past this, holding every method's cache at once c
 
 
 class _SharedStep:
+    filled: int | None = None
+    is_decoded = False
+
     def __init__(self, keys: Tensor, values: Tensor, steps: list[Step]) -> None:
         self.tokens = (keys, values)
         self.steps = steps
@@ -46,8 +49,10 @@ class _Tee(DynamicCache):
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         returned = [cache.update(keys, values, layer_idx)[0] for cache in self.caches]
-        steps = [lazy.step for lazy in returned if isinstance(lazy, LazyTensor)]
-        return lazy_pair(_SharedStep(keys.contiguous(), values.contiguous(), steps), keys, values, keys.shape[2])
+        steps = [lazy.step for lazy in returned if isinstance(lazy, StandIn)]
+        return stand_ins(
+            _SharedStep(keys.contiguous(), values.contiguous(), steps), keys, values, keys.shape[2], keys.dtype
+        )
 
 
 def prefilled(

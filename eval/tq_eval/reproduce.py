@@ -2,10 +2,9 @@
 
 from argparse import Namespace
 
-from .cli import SMALL_MODEL
 from .methods import checked_methods
 from .models import Model
-from .paper import MODEL
+from .paper import MODEL, SMALL_MODEL
 from .runs import Run
 from .tasks.longbench import Rules, run_longbench
 from .tasks.longbench_data import generated_records, load_records

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from tq_hf.compat import CACHE_KEYWORD
+from tq_hf.internals import CACHE_KEYWORD
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from tq_hf.checks import MAX_DIM
+from tq_hf.internals import MAX_DIM
 
 from .errors import UserError, first_line
 

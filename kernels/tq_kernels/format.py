@@ -1,9 +1,10 @@
-"""The packed format. For one side (keys or values) of one row and head:
+"""The packed format. A block holds one head's keys, or its values, for the PAGE tokens of a page:
 
-coords[token]  = concatenation over segments of  scale[token] · levels[codes[token]]
-x[token, order] = page mean[order] + stretch · (coords[token] @ rotation)
+coords[token]   = concatenation over segments of  scale[token] · levels[codes[token]]
+x[token, order] = mean[order] + stretch · (coords[token] @ rotation)
 """
 
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -15,8 +16,10 @@ from .bitpack import CODES_PER_STREAM
 PAGE = 128
 LANES = 16
 GROUPS = PAGE // LANES
+KEYS, VALUES = 0, 1  # the two sides of a head
 HIDDEN = -1.0  # as a slot's first key scale: the token is held among the sinks, so attention skips the slot
 TRIALS = (0.8, 0.9, 1.0, 1.11, 1.25)
+BLOCK_ALIGNMENT = 8  # in words: a GPU loads 16 bytes at a time
 
 
 class Fit(IntEnum):
@@ -27,10 +30,30 @@ class Fit(IntEnum):
     UNBIASED = 2  # the closest in angle of TRIALS magnifications of x, scale = |x|² / <x, l>
 
 
+class Curve(NamedTuple):
+    """The levels u · (1 + |u|) that suit a standard Gaussian best."""
+
+    exponent: int
+    top_level: float
+    distortion: float
+
+
+CURVES = {
+    1: Curve(1, 0.80, 0.3634),
+    2: Curve(3, 1.52, 0.1175),
+    3: Curve(3, 2.12, 0.03498),
+    4: Curve(3, 2.66, 0.01006),
+    5: Curve(4, 3.08, 0.002810),
+    6: Curve(5, 3.46, 0.000780),
+    7: Curve(6, 3.78, 0.000215),
+    8: Curve(6, 4.14, 0.000058),
+}
+
+
 class Segment(NamedTuple):
     """An even number of channels that share a code width and one scale a token.
 
-    In a page it takes int16 words [width, channels / 2, LANES]. Down the first axis runs a stream of 16 codes;
+    In a block it takes int16 words [width, channels / 2, LANES]. Down the first axis runs a stream of 16 codes;
     code `half * GROUPS + group` of stream [i, lane] is channel `half * channels / 2 + i` of token
     `group * LANES + lane`. So one shift of a whole tile of words gives a tensor-core operand, at any width.
 
@@ -49,117 +72,83 @@ class Segment(NamedTuple):
     def words(self) -> int:
         return self.width * self.channels * PAGE // CODES_PER_STREAM
 
+    @property
+    def noise(self) -> float:
+        """The variance of a coordinate's error over the coordinate's own, under an unbiased scale."""
+        distortion = CURVES[self.width].distortion
+        return distortion / (1 - distortion)
 
-class Codec(NamedTuple):
-    """What all rows, heads and layers of one side share.
 
-    levels:   float32 [segments, 2^widest], ascending up to each segment's 2^width
-    rotation: float32 [coded channels, dim]
+@dataclass(frozen=True)
+class Codec:
+    """How a block codes vectors of `dim` channels.
+
+    Segments take the ranked channels in turn, each under a rotation of its own. A residual one comes last, and
+    covers them all again.
     """
 
     segments: tuple[Segment, ...]
+    dim: int
+    centred: bool  # whether the block holds its tokens' mean
+
+    def first_coord(self, segment: int) -> int:
+        return sum(earlier.channels for earlier in self.segments[:segment])
+
+    def first_word(self, segment: int) -> int:
+        return sum(earlier.words for earlier in self.segments[:segment])
+
+    def ranks(self, segment: int) -> range:
+        """The ranked channels that a segment codes. Its rows of the rotation are zero elsewhere."""
+        if self.segments[segment].fit is Fit.RESIDUAL:
+            return range(self.dim)
+        return range(self.first_coord(segment), self.first_coord(segment + 1))
+
+    @property
+    def coords(self) -> int:
+        return self.first_coord(len(self.segments))
+
+    @property
+    def level_count(self) -> int:
+        return 1 << max(segment.width for segment in self.segments)
+
+    @property
+    def code_words(self) -> int:
+        return self.first_word(len(self.segments))
+
+    @property
+    def scale_words(self) -> int:
+        return len(self.segments) * PAGE
+
+    @property
+    def mean_words(self) -> int:
+        return self.dim if self.centred else 0
+
+    @property
+    def block_words(self) -> int:
+        return round_up(self.code_words + self.scale_words + self.mean_words, BLOCK_ALIGNMENT)
+
+
+class Tables(NamedTuple):
+    """A codec's numbers, shared by all rows, heads and layers.
+
+    levels:   float32 [segments, level count], ascending up to each segment's 2^width
+    rotation: float32 [coords, dim]
+    """
+
     levels: Tensor
     rotation: Tensor
 
-    def to(self, device: torch.device) -> "Codec":
-        return Codec(self.segments, self.levels.to(device), self.rotation.to(device))
+
+def divide_up(count: int, size: int) -> int:
+    return (count + size - 1) // size
 
 
-class Pages(NamedTuple):
-    """Packed tokens of one side. All tensors are contiguous; `capacity` counts pages.
-
-    words:   int16    [batch, heads, capacity, words of every segment]
-    scales:  bfloat16 [batch, heads, capacity, segments, PAGE]
-    means:   bfloat16 [batch, heads, capacity, dim], the last axis empty when no mean is kept
-    order:   int16    [batch, heads, dim]
-    stretch: float32  [batch, heads, dim]
-    """
-
-    codec: Codec
-    words: Tensor
-    scales: Tensor
-    means: Tensor
-    order: Tensor
-    stretch: Tensor
-
-    @classmethod
-    def empty(cls, codec: Codec, batch: int, heads: int, *, centred: bool) -> "Pages":
-        dim = codec.rotation.shape[1]
-        new = codec.rotation.new_zeros
-        return cls(
-            codec,
-            new((batch, heads, 0, sum(segment.words for segment in codec.segments)), dtype=torch.int16),
-            new((batch, heads, 0, len(codec.segments), PAGE), dtype=torch.bfloat16),
-            new((batch, heads, 0, dim if centred else 0), dtype=torch.bfloat16),
-            torch.arange(dim, dtype=torch.int16, device=codec.rotation.device).repeat(batch, heads, 1),
-            new((batch, heads, dim)) + 1,
-        )
-
-    @property
-    def capacity(self) -> int:
-        return self.words.shape[2]
-
-    @property
-    def centred(self) -> bool:
-        return self.means.shape[3] > 0
-
-    def resized(self, capacity: int) -> "Pages":
-        """A copy with room for exactly `capacity` pages."""
-        kept = min(capacity, self.capacity)
-
-        def resize(old: Tensor) -> Tensor:
-            new = old.new_zeros((*old.shape[:2], capacity, *old.shape[3:]))
-            new[:, :, :kept] = old[:, :, :kept]
-            return new
-
-        return self._replace(words=resize(self.words), scales=resize(self.scales), means=resize(self.means))
-
-    def with_room(self, tokens: int) -> "Pages":
-        """Growing by at least 1/32 keeps appends amortized and the spare capacity near 3%."""
-        if page_count(tokens) <= self.capacity:
-            return self
-        return self.resized(max(page_count(tokens), self.capacity + self.capacity // 32))
-
-
-class Side(NamedTuple):
-    """Keys or values: packed pages and, in the model's dtype, the tokens that stay exact.
-
-    sinks: [batch, heads, sink slots, dim]
-    tail:  [batch, heads, tail capacity, dim]
-    """
-
-    pages: Pages
-    sinks: Tensor
-    tail: Tensor
-
-
-class History(NamedTuple):
-    """One layer's tokens: positions below `packed` are in pages, the `recent` ones after them in the tails.
-
-    Slots in use are never overwritten, so a History keeps its meaning while later ones share its buffers.
-
-    sink_positions: int32 [batch, sink slots], -1 where a slot is free; each is below `packed`
-    """
-
-    keys: Side
-    values: Side
-    sink_positions: Tensor
-    packed: int
-    recent: int
-
-    @property
-    def length(self) -> int:
-        return self.packed + self.recent
+def round_up(count: int, size: int) -> int:
+    return divide_up(count, size) * size
 
 
 def page_count(tokens: int) -> int:
-    return -(-tokens // PAGE)
-
-
-def offsets(segments: tuple[Segment, ...], index: int) -> tuple[int, int]:
-    """A segment's first coded channel, and its first word in a page."""
-    before = segments[:index]
-    return sum(segment.channels for segment in before), sum(segment.words for segment in before)
+    return divide_up(tokens, PAGE)
 
 
 def curve_levels(width: int, curve: int) -> Tensor:

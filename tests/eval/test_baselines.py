@@ -15,7 +15,7 @@ from tq_eval.footprint import bits_per_value
 from tq_eval.methods import make_cache
 from tq_eval.models import next_logits
 from tq_eval.prefill import prefilled
-from tq_hf.codebooks import haar_rotation
+from tq_hf.recipes.tables import haar_rotation
 
 METHODS = ["turboquant:3.5", "paper:2.5", "paper-prod:3.5", "kivi:2", "snapkv:0.25", "pyramidkv:0.25", "polarquant"]
 

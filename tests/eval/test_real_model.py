@@ -8,8 +8,8 @@ import pytest
 
 from helpers import ROOT
 from tq_eval import prose
-from tq_eval.cli import SMALL_MODEL
 from tq_eval.models import Model
+from tq_eval.paper import SMALL_MODEL
 from tq_eval.runs import Run
 
 
@@ -30,6 +30,7 @@ def test_the_demo_refuses_bad_bits_and_a_prompt_that_does_not_fit(refusal, model
     ("example", "expected"),
     [
         ("quickstart", r"blue vase.*fused"),
+        ("compiled", r"blue vase.*old clock.*fused"),
         ("chat", r"my dog called\?\n[^>]*Biscuit"),
         ("prefix_reuse", r"Ingrid.*Tamber"),
         ("batches", r"4821\n9377"),

@@ -10,7 +10,7 @@ from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import Whitespace
 from transformers import DynamicCache, MistralConfig, PreTrainedTokenizerFast, pipeline
 
-import tq_hf.layer
+import tq_kernels.reading
 from helpers import llama_config, packed_tokens, relative_error, tiny_model, using
 from tq_hf import TurboQuantCache
 
@@ -28,7 +28,7 @@ def never_dense(monkeypatch):
     def refuse(*arguments):
         raise AssertionError("a dense history was built")
 
-    monkeypatch.setattr(tq_hf.layer, "dense", refuse)
+    monkeypatch.setattr(tq_kernels.reading.RowReader, "packed", refuse)
 
 
 def prompt(batch=1, length=300, padding=0):
@@ -75,7 +75,7 @@ def test_prefill_is_exact_and_leaves_no_dense_layer_behind(model):
     cache, unpacked = TurboQuantCache(model.config, bits=2), []
 
     def record(*arguments):
-        unpacked.append(max(layer.history.recent for layer in cache.layers if layer.history))
+        unpacked.append(max(layer.length - layer.packed for layer in cache.layers))
 
     hooks = [layer.register_forward_hook(record) for layer in model.model.layers]
     with torch.no_grad():
@@ -124,7 +124,7 @@ def test_draft_verification(model, recipe, drafts):
 def test_chunked_prefill_whose_first_chunks_are_all_padding(model):
     cache = TurboQuantCache(model.config, bits=8)
     check(model, prompt(2, 600, padding=330), cache, prefill_chunk_size=100)
-    assert cache.layers[1].history.sink_positions.tolist() == [[330, 331, 332, 333], [0, 1, 2, 3]]
+    assert cache.layers[1].store.rows.sink_positions.tolist() == [[330, 331, 332, 333], [0, 1, 2, 3]]
 
 
 def test_what_is_under_the_padding_does_not_matter(model):

@@ -12,6 +12,8 @@ from transformers import DynamicCache
 
 from helpers import exact_attention, feed, filled, llama_config, packed_tokens, relative_error
 from tq_hf import TurboQuantCache
+from tq_kernels import operations as kernels
+from tq_kernels.calls import Attention
 
 USUAL = 0.25  # the relative error of Gaussian tokens at bits=4 is about 0.18
 RECIPES = ["adaptive", "paper", "paper-prod"]
@@ -48,27 +50,27 @@ def apply(operation, argument, cache, batch, tokens):
     return cache
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
-@given(st.sampled_from(RECIPES), st.lists(OPERATIONS, min_size=4, max_size=12))
-def test_any_sequence_of_operations_tracks_a_dynamic_cache(recipe, operations):
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(st.sampled_from(RECIPES), st.sampled_from([None, 3000]), st.lists(OPERATIONS, min_size=4, max_size=12))
+def test_any_sequence_of_operations_tracks_a_dynamic_cache(recipe, max_cache_len, operations):
     torch.manual_seed(0)
     config, batch = llama_config(32, layers=2), 2
-    ours, reference = TurboQuantCache(config, bits=8, recipe=recipe), DynamicCache(config=config)
+    ours = TurboQuantCache(config, bits=8, recipe=recipe, max_cache_len=max_cache_len)
+    reference = DynamicCache(config=config)
     for operation, argument in [("append", 260), *operations]:
         tokens = torch.randn(2, 2, batch, 2, argument if operation == "append" else 70, 32)
         ours, reference = (apply(operation, argument, cache, batch, tokens) for cache in (ours, reference))
         assert ours.get_seq_length() == reference.get_seq_length()
-        assert ours.get_mask_sizes(3, 1) == reference.get_mask_sizes(3, 1)
+        assert ours.get_mask_sizes(3, 1) == ((max_cache_len, 0) if max_cache_len else reference.get_mask_sizes(3, 1))
         if reference.get_seq_length():
             batch = len(reference.layers[0].keys)
             for (keys, values, _), (exact_keys, exact_values, _) in zip(ours, reference, strict=True):
                 assert type(keys) is torch.Tensor
                 errors = torch.stack([keys - exact_keys, values - exact_values]).norm(dim=4)
                 assert errors.max() < 0.2 * 32**0.5  # every single token is its own: another is 1.4 √32 away
-            query, history = torch.randn(batch, 4, 1, 32), ours.layers[1].history
-            if history.packed:
-                fused = ours.layers[1].backend.attend(query, history, None, 32**-0.5)
-                assert relative_error(fused, exact_attention(query, keys, values)) < 1e-4
+            query, layer = torch.randn(batch, 4, 1, 32), ours.layers[1]
+            fused = kernels.attend(layer.backend, layer.store, query, Attention(32**-0.5))
+            assert relative_error(fused, exact_attention(query, keys, values)) < 1e-4
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -173,7 +175,12 @@ def test_keys_that_grow_tenfold_after_the_basis_is_fitted():
 
 @pytest.mark.parametrize(("key_dim", "value_dim"), [(80, 80), (96, 96), (192, 128), (64, 32)])
 def test_unusual_head_sizes(key_dim, value_dim):
-    assert max(attention_error(torch.randn(1, 2, 450, key_dim), torch.randn(1, 2, 450, value_dim))) < USUAL
+    keys, values, query = (
+        torch.randn(1, 2, 450, key_dim),
+        torch.randn(1, 2, 450, value_dim),
+        torch.randn(1, 16, 1, key_dim),
+    )
+    assert max(attention_error(keys, values, query)) < USUAL
 
 
 def test_no_window_is_smaller_and_inexact():

@@ -8,8 +8,6 @@ from transformers import MistralConfig, T5Config
 
 from helpers import feed, filled, llama_config, relative_error, run_python
 from tq_hf import TurboQuantCache
-from tq_hf.options import Options
-from tq_hf.plan import plan
 
 
 def walked_bytes(root):
@@ -40,8 +38,11 @@ def test_32k_tokens_of_llama_8b_cost_at_most_a_tenth_over_the_ceiling(bits):
 @pytest.mark.parametrize("dim", [32, 64, 80, 96, 128, 256])
 def test_pages_never_cost_more_than_the_ceiling(recipe, dim):
     for bits in (3, 3.3, 4, 5.75, 8):
-        history = filled(*torch.randn(2, 1, 1, 128, dim), bits=bits, recipe=recipe, window=0).layers[0].history
-        held = sum(tensor.nbytes for side in history[:2] for tensor in side.pages[1:4])
+        held = (
+            filled(*torch.randn(2, 1, 1, 128, dim), bits=bits, recipe=recipe, window=0)
+            .layers[0]
+            .store.pool.pages.nbytes
+        )
         assert bits - 0.75 < 8 * held / (2 * 128 * dim) <= bits
 
 
@@ -49,16 +50,16 @@ def test_pages_never_cost_more_than_the_ceiling(recipe, dim):
 def test_the_paper_recipe_has_the_papers_split(bits, widths):
     keys = torch.randn(1, 1, 50, 128)
     keys[..., 3::4] *= 5
-    pages = filled(keys, keys, recipe="paper", bits=bits).layers[0].history.keys.pages
-    assert [segment[:2] for segment in pages.codec.segments] == widths
-    assert sorted(pages.order[0, 0, :32].tolist()) == list(range(3, 128, 4))
+    store = filled(keys, keys, recipe="paper", bits=bits).layers[0].store
+    assert [(segment.channels, segment.width) for segment in store.plan.codec(0).segments] == widths
+    assert sorted(store.rows.order[0, 0, :32].tolist()) == list(range(3, 128, 4))
 
 
 def test_each_side_can_have_its_own_ceiling():
     keys, values = torch.randn(2, 1, 2, 192, 64)
     layer = filled(keys, values, bits=2, key_bits=8).layers[0]
     assert relative_error(layer.keys, keys) < 0.02 < 0.2 < relative_error(layer.values, values)
-    assert plan(Options.checked(2, key_bits=8), 64, 64) == plan(Options.checked(8, value_bits=2), 64, 64)
+    assert layer.store.plan is filled(keys, values, bits=8, value_bits=2).layers[0].store.plan
 
 
 @pytest.mark.parametrize(
@@ -72,6 +73,7 @@ def test_each_side_can_have_its_own_ceiling():
         ({"window": -1}, "window must be an integer of 0 or more"),
         ({"sinks": 2.5}, "sinks must be an integer"),
         ({"skip_layers": [2]}, "skip_layers must be an integer from -2 to 1"),
+        ({"max_cache_len": 0}, "max_cache_len must be an integer from 1"),
         ({"skip_layers": 0}, r"such as \(0,\)"),
         ({"bits": 2}, "bits=2 is too few for head_dim=16.* cost 2.125"),
     ],
@@ -112,6 +114,10 @@ def test_skipped_layers_stay_exact_and_are_counted_and_described():
     _, first, second, total = str(cache.describe()).split("\n")
     assert first.split()[:8] == ["0", "fused", "numba", "128", "172", "32x5", "+", "32x3"]
     assert second.split()[1] == "uncompressed"
+    assert [(row.attention, row.packed, row.exact) for row in cache.describe().rows] == [
+        ("fused", 128, 172),
+        ("uncompressed", None, 300),
+    ]
     assert f"{cache.nbytes:,} bytes" in total
 
 

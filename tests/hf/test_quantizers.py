@@ -7,7 +7,7 @@ import torch
 
 from helpers import relative_error
 from tq_hf import TurboQuantMSE, TurboQuantProd
-from tq_hf.codebooks import lloyd_max
+from tq_hf.recipes.tables import lloyd_max
 
 UNROUNDED_MSE = {1: 0.3634, 2: 0.1175, 3: 0.0345, 4: 0.0095}
 PRODUCT_ERROR = {1: 1.57, 2: 0.56, 3: 0.18, 4: 0.054}

@@ -7,7 +7,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-import tq_hf.storage
+import tq_hf.files.container
 from helpers import FIXTURES, feed, filled, llama_config, relative_error, run_python, tiny_model, using, waves
 from tq_hf import TurboQuantCache
 
@@ -26,8 +26,8 @@ def test_another_process_continues_with_the_same_logits(tmp_path):
         cache.save(tmp_path / "cache")
         expected = torch.cat([model(part, **using(cache)).logits for part in tokens[:, 300:].split(20, 1)], 1)
     script = """
-import sys, torch, helpers, tq_hf, tq_hf.layer
-tq_hf.layer.build_codec = None  # everything random must come from the file
+import sys, torch, helpers, tq_hf, tq_hf.cache.settings
+tq_hf.cache.settings.build_tables = None  # everything random must come from the file
 model, tokens = helpers.tiny_model(), torch.arange(460)[None] * 7 % 128
 cache = tq_hf.TurboQuantCache.load(sys.argv[1], model.config)
 with torch.no_grad():
@@ -75,15 +75,15 @@ def rewrite(path, change):
 
 
 DAMAGE = {
-    "newer than 1. Upgrade": lambda tensors, header, metadata: metadata.update(version="2"),
+    "newer than 2. Upgrade": lambda tensors, header, metadata: metadata.update(version="3"),
     "not a tq-hf cache file": lambda tensors, header, metadata: metadata.update(format="pt"),
-    "keys.words is .* the other fields call for": lambda tensors, header, _: header["layers"]["0"].update(packed=4096),
-    "keys.tail is": lambda tensors, header, _: header["layers"]["0"].update(recent=9999),
-    "not a permutation": lambda tensors, *_: tensors["layers.0.keys.order"].fill_(999),
+    "0.pages is .* the other fields call for": lambda tensors, header, _: header["layers"]["0"].update(packed=4096),
+    "0.tail is": lambda tensors, header, _: header["layers"]["0"].update(recent=9999),
+    "not a permutation": lambda tensors, *_: tensors["layers.0.order"].fill_(999),
     "sink_positions contradicts": lambda tensors, *_: tensors["layers.0.sink_positions"].fill_(5000),
     "contradicts its levels": lambda tensors, *_: tensors["codecs.0.levels"].mul_(2),
-    "missing or malformed": lambda tensors, *_: tensors.pop("layers.0.values.scales"),
-    "checksum": lambda tensors, *_: tensors["layers.0.keys.words"][0, 0, 0, 0].add_(1),
+    "missing or malformed": lambda tensors, *_: tensors.pop("layers.0.stretch"),
+    "checksum": lambda tensors, *_: tensors["layers.0.pages"][0, 0, 0].add_(1),
 }
 
 
@@ -112,7 +112,7 @@ def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):
         raise OSError("disk full")
 
     before = saved.read_bytes()
-    monkeypatch.setattr(tq_hf.storage, "save_file", fail_midway)
+    monkeypatch.setattr(tq_hf.files.container, "save_file", fail_midway)
     with pytest.raises(OSError, match="disk full"):
         TurboQuantCache(llama_config()).save(saved)
     assert saved.read_bytes() == before
@@ -142,4 +142,4 @@ def test_layers_on_different_devices_keep_their_own_codecs():
     cache.reorder_cache(torch.tensor([1, 0]))
     cache.crop(-5)
     for layer, device in zip(cache.layers, devices, strict=True):
-        assert layer.history.keys.pages.codec.rotation.device.type == layer.history.keys.tail.device.type == device
+        assert layer.store.pool.codebook.constants.device.type == layer.store.rows.exact.device.type == device

@@ -4,8 +4,13 @@ import pytest
 import torch
 
 from helpers import TRITON, device_for, exact_attention, feed, llama_config, relative_error
+from stores import add, backend_named, held, make_store, ragged, uneven
 from tq_hf import TurboQuantCache
-from tq_kernels.backend import select_backend
+from tq_hf.recipes.adaptive import AdaptiveRecipe
+from tq_hf.recipes.tables import curved_segment
+from tq_kernels import operations
+from tq_kernels.calls import Attention
+from tq_kernels.format import Codec
 
 BACKENDS = ["torch", "numba", TRITON]
 TOLERANCE = {"torch": 1e-4, "numba": 1e-4, "triton": 3e-3}  # Triton's dots are fp16
@@ -20,14 +25,15 @@ def build(
     cache = TurboQuantCache(llama_config(dim, heads=heads), **options)
     mask = None if real is None else real[:, None, None].to(device)
     feed(cache, keys.to(device, dtype), values.to(device, dtype), mask=mask)
-    assert cache.layers[0].history.packed > 0
+    assert cache.layers[0].packed > 0
     return cache.layers[0]
 
 
 def check(backend, layer, query, mask=None, scale=0.11, tolerance=0.0):
     query = query.to(layer.device)
     mask = None if mask is None else mask.to(layer.device)
-    output = select_backend(backend, layer.device).attend(query, layer.history, mask, scale)
+    four_axes = None if mask is None else mask[(None,) * (4 - mask.dim())]
+    output = operations.attend(backend_named(backend), layer.store, query, Attention(scale, four_axes))
     assert output.dtype == query.dtype
     expected = exact_attention(query, layer.keys, layer.values, mask, scale)
     assert relative_error(output, expected) < TOLERANCE[backend] + tolerance
@@ -44,9 +50,14 @@ def test_every_recipe_and_head_size(backend, recipe, bits, dim, length):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("width", range(1, 8))
+@pytest.mark.parametrize("width", range(1, 9))
 def test_every_width(backend, width):
-    layer = build(backend, 16, 200, key_bits=width + 1.125 if width < 7 else 8, value_bits=8)
+    class OneWidth(AdaptiveRecipe):
+        def codecs(self, ceilings, key_dim, value_dim):
+            return (Codec((curved_segment(key_dim, width),), key_dim, centred=True),) * 2
+
+    layer = build(backend, 16, 200, recipe=OneWidth())
+    assert [codec.segments[0].width for codec in layer.store.plan.codecs] == [width]
     check(backend, layer, torch.randn(1, 1, 1, 16))
 
 
@@ -62,7 +73,7 @@ def test_padded_rows_verify_a_draft(backend, additive):
     length, draft = 330, 5
     real = torch.arange(length) >= torch.tensor([[0], [131]])
     layer = build(backend, 32, length, batch=2, heads=2, value_dim=48, real=real)
-    assert layer.history.sink_positions.tolist() == [[0, 1, 2, 3], [131, 132, 133, 134]]
+    assert layer.store.rows.sink_positions.tolist() == [[0, 1, 2, 3], [131, 132, 133, 134]]
     mask = real[:, None, None] & torch.ones(draft, length, dtype=torch.bool).tril(length - draft)
     if additive:
         mask = torch.randn(2, 4, draft, length).masked_fill(~mask, torch.finfo(torch.float32).min)
@@ -99,3 +110,62 @@ def test_numba_splits_the_context_among_threads(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
     monkeypatch.setattr(torch, "set_num_threads", lambda threads: None)
     check("numba", layer, torch.randn(1, 4, 1, 64), torch.rand(1, 1500) > 0.3)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("queries", [1, 2, 7])
+def test_any_number_of_queries_a_head(backend, queries):
+    check(backend, build(backend, 32, 330), torch.randn(1, queries, 1, 32))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_ragged_batch_whose_heads_have_different_codecs(backend):
+    store = make_store(backend, rows=4, head_bits=(2.5, 5, 2.5), value_dim=16)
+    before, new = {2: 330, 0: 40, 3: 200}, {3: 1, 2: 5, 1: 3, 0: 1}
+    add("torch", store, uneven(1, 3, 570, 32), uneven(1, 3, 570, 16), spans=ragged(store, before))
+    keys, values, query = (
+        one.to(store.device) for one in (uneven(1, 3, 10, 32), uneven(1, 3, 10, 16), torch.randn(1, 6, 10, 32))
+    )
+    spans = ragged(store, new)
+    operations.append(backend_named(backend), store, keys, values, spans)
+    output = operations.attend(backend_named(backend), store, query, Attention(0.2, causal=True), spans)
+    for span in spans.spans:
+        own, length = slice(span.first, span.first + span.tokens), before.get(span.row, 0) + span.tokens
+        assert torch.equal(held(store, span.row)[0][:, :, -span.tokens :], keys[:, :, own])
+        causal = torch.ones(span.tokens, length, dtype=torch.bool, device=store.device).tril(length - span.tokens)
+        expected = exact_attention(query[:, :, own], *held(store, span.row), causal, 0.2)
+        assert relative_error(output[:, :, own], expected) < TOLERANCE[backend]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("lookback", [30, 150, 328])
+def test_a_sliding_window_with_a_mask_of_its_size(backend, lookback):
+    layer, query = build(backend, 32, 330), torch.randn(1, 2, 1, 32, device=device_for(backend))
+    keys, values = layer.keys[:, :, -lookback:], layer.values[:, :, -lookback:]
+    mask = torch.rand(1, 1, 1, lookback, device=query.device) > 0.3
+    for attention in (Attention(0.2, lookback=lookback), Attention(0.2, mask, mask_start=330 - lookback)):
+        output = operations.attend(backend_named(backend), layer.store, query, attention)
+        assert relative_error(output, exact_attention(query, keys, values, attention.mask, 0.2)) < TOLERANCE[backend]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("softcap", "has_sinks"), [(2.0, False), (0.0, True), (2.0, True)])
+def test_soft_capping_and_sink_logits(backend, softcap, has_sinks):
+    layer, device = build(backend, 32, 330, heads=2), device_for(backend)
+    query, mask = torch.randn(1, 4, 1, 32, device=device), torch.rand(1, 1, 1, 330, device=device) > 0.3
+    sinks = torch.tensor([5.0, -3, 7, 0], device=device) if has_sinks else None
+    keys, values = (side.double().repeat_interleave(2, 1) for side in (layer.keys, layer.values))
+    logits = query.double() @ keys.mT * 0.3
+    logits = (softcap * (logits / softcap).tanh() if softcap else logits).masked_fill(~mask, -torch.inf)
+    if has_sinks:
+        logits = torch.cat([logits, sinks.view(1, 4, 1, 1)], 3)
+    attention = Attention(0.3, mask, softcap=softcap, sink_logits=sinks)
+    output = operations.attend(backend_named(backend), layer.store, query, attention)
+    assert relative_error(output, logits.softmax(3)[..., :330] @ values) < TOLERANCE[backend]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_long_turn_is_decoded_in_chunks(backend):
+    layer, query = build(backend, 32, 330, heads=2), torch.randn(1, 4, 100, 32)
+    assert operations.is_long(layer.store, query)
+    check(backend, layer, query, torch.ones(100, 330, dtype=torch.bool).tril(230))

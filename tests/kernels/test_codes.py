@@ -2,11 +2,13 @@ import pytest
 import torch
 
 from helpers import TRITON, device_for, relative_error
-from tq_hf.codebooks import CURVES, build_codec, curved_segment
-from tq_kernels import coding
-from tq_kernels.backend import select_backend
+from tq_hf.recipes.tables import build_tables, curved_segment
+from tq_hf.vectors import pages
 from tq_kernels.bitpack import pack_streams, unpack_streams
-from tq_kernels.format import Fit, Pages, Segment
+from tq_kernels.format import CURVES, Codec, Fit, Segment, page_count
+from tq_kernels.plan import plan_of
+from tq_kernels.pool import Codebook, Pool
+from tq_kernels.selection import select_backend
 
 SEGMENTS = [
     *((curved_segment(40, width),) for width in range(1, 9)),
@@ -16,15 +18,20 @@ SEGMENTS = [
 ]
 
 
-def round_trip(writer, reader, segments, tokens, cuts=()):
-    device = torch.device(device_for("triton" if "triton" in (writer, reader) else "cpu"))
-    pages = Pages.empty(build_codec(segments, 0).to(device), *tokens.shape[:2], centred=False).with_room(
-        tokens.shape[2]
-    )
-    for start, stop in zip((0, *cuts), (*cuts, tokens.shape[2]), strict=True):
-        coding.write(select_backend(writer, device), pages, tokens[:, :, start:stop].to(device), start)
-    coords = select_backend(reader, device).decode(pages, 0, pages.capacity)
-    return coding.unfold(pages, coords)[:, :, : tokens.shape[2]].cpu()
+@pytest.fixture
+def round_trip(monkeypatch):
+    def run(writer, reader, segments, tokens, cuts=()):
+        device = torch.device(device_for("triton" if "triton" in (writer, reader) else "cpu"))
+        monkeypatch.setattr(pages, "select_backend", lambda *_: select_backend(writer, device))
+        codec = Codec(segments, tokens.shape[1], centred=False)
+        codebook = Codebook.of(plan_of([codec]), [build_tables(codec, 0)], device)
+        pool, (levels, rotation) = Pool.empty(codebook, page_count(len(tokens))), codebook.tables(codec)
+        for start, stop in zip((0, *cuts), (*cuts, len(tokens)), strict=True):
+            pages.write(pool, start, tokens[start:stop].to(device))
+        coords = select_backend(reader, device).decode(pool.block(0), codec, levels)
+        return (coords @ rotation).flatten(0, 1)[: len(tokens)].cpu()
+
+    return run
 
 
 @pytest.mark.parametrize("width", range(1, 9))
@@ -41,14 +48,16 @@ def test_a_stream_is_its_codes_in_little_endian_order(width):
 @pytest.mark.parametrize(
     "segments", SEGMENTS, ids=lambda segments: "+".join(f"{s.width}{s.fit.name}" for s in segments)
 )
-def test_kernels_write_and_read_the_reference_format(backend, segments):
-    tokens = torch.randn(1, 2, 150, 40) * torch.rand(150, 1)
-    tokens[0, 0, 7] = 0
+def test_kernels_write_and_read_the_reference_format(round_trip, backend, segments):
+    tokens = torch.randn(300, 40) * torch.rand(300, 1)
+    tokens[7] = 0
     reference = round_trip("torch", "torch", segments, tokens)
     assert relative_error(round_trip("torch", backend, segments, tokens), reference) < 1e-6
     written = round_trip(backend, "torch", segments, tokens, cuts=(37, 38))
-    same = (written - reference).norm(dim=3) <= 1e-5 * tokens.norm(dim=3)
-    assert same.float().mean() > 0.98  # rounding settles a few ties the other way
+    # Rounding settles ties either way, so tokens may differ from the reference's, but may not be worse.
+    errors, reference_errors = (written - tokens).norm(dim=1), (reference - tokens).norm(dim=1)
+    assert (errors <= 1.1 * reference_errors).all()
+    assert ((errors - reference_errors).abs() <= 0.01 * reference_errors).float().mean() > 0.98
     assert relative_error(written, tokens) == pytest.approx(relative_error(reference, tokens), rel=0.01)
 
 
@@ -56,8 +65,7 @@ def test_kernels_write_and_read_the_reference_format(backend, segments):
 def test_curves_reach_their_stated_distortion(width):
     segment = curved_segment(512, width)
     tokens = torch.randn(1, 1, 2000, 512)
-    codec = build_codec((segment,), 0)
-    levels = codec.levels[0] * 512**0.5 / segment.radius
+    levels = build_tables(Codec((segment,), 512, centred=False), 0).levels[0] * 512**0.5 / segment.radius
     error = (
         tokens.flatten()[:, None] - levels[torch.bucketize(tokens.flatten(), (levels[1:] + levels[:-1]) / 2)][:, None]
     )

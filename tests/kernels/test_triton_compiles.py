@@ -8,46 +8,55 @@ import pytest
 import torch
 
 from helpers import needs_triton, run_python
-from tq_hf.codebooks import CURVES
 from tq_kernels.bitpack import pack_streams
-from tq_kernels.format import curve_levels
+from tq_kernels.format import CURVES, curve_levels
 
 pytestmark = needs_triton
 
 # In a child process, as Triton either interprets or compiles.
-DECODING = """
-import json, sys, torch, helpers, tq_hf, tq_hf.layer
+CHAT = """
+import json, sys, torch, helpers, tq_hf, tq_hf.cache.layer
 from tq_kernels.triton_backend.offline import CompilingBackend
 
-capability, dim, recipe, masked = json.loads(sys.argv[1])
-compiler = CompilingBackend(capability)
-tq_hf.layer.select_backend = lambda *_: compiler
-cache, steps = tq_hf.TurboQuantCache(helpers.llama_config(dim), recipe=recipe), []
-for count in [1000, *[1] * 160, 4000, *[1] * 20]:
-    keys, values = torch.randn(2, 1, count, 2, dim, dtype=torch.bfloat16).transpose(2, 3)
-    mask = torch.ones(1, 1, 1, cache.get_seq_length() + count, dtype=torch.bool) if masked else None
-    compiler.launches.clear()
-    helpers.feed(cache, keys, values, torch.randn(1, 8, 1, dim, dtype=torch.bfloat16), mask)
-    steps.append([(kernel.name, kernel.hash) for kernel in compiler.launches])
-cache.layers[0].keys
-kernels = {kernel.name for kernel in compiler.launches if kernel.asm["cubin"] and kernel.metadata.shared < 48 * 1024}
-print(json.dumps([steps, sorted(kernels)]))
+capability, dim, recipe, max_cache_len = json.loads(sys.argv[1])
+compiler, steps = CompilingBackend(capability), []
+tq_hf.cache.layer.select_backend = lambda *_: compiler
+for batch, masked in [(1, False), (3, True)]:
+    cache = tq_hf.TurboQuantCache(helpers.llama_config(dim), recipe=recipe, max_cache_len=max_cache_len)
+    for count in [1000, *[1] * 160, 9, *[1] * 20]:
+        keys, values = torch.randn(2, batch, count, 2, dim, dtype=torch.bfloat16).transpose(2, 3)
+        query = torch.randn(batch, count, 8, dim, dtype=torch.bfloat16).transpose(1, 2)
+        mask = torch.ones(batch, 1, count, cache.get_mask_sizes(count, 0)[0], dtype=torch.bool)
+        compiler.launches.clear()
+        helpers.feed(cache, keys, values, query, mask if masked or count == 9 else None)
+        steps.append([(kernel.name, kernel.hash, kernel.metadata.shared) for kernel in compiler.launches])
+print(json.dumps(steps))
 """
 
 
 @pytest.mark.parametrize(
-    "case", [(90, 64, "adaptive", False), (80, 80, "adaptive", True), (90, 32, "paper-prod", True)], ids=str
+    "case", [(90, 64, "adaptive", 2000), (80, 80, "adaptive", None), (90, 32, "paper-prod", None)], ids=str
 )
-def test_decoding_compiles_once_and_launches_three_kernels_a_step(case):
-    steps, last_kernels = json.loads(run_python("-c", DECODING, json.dumps(case)))
-    assert {"append", "attend_pages", "finish", "decode"} <= set(last_kernels)
-    assert "encode" in {name for name, _ in steps[0]}
-    launches = [tuple(launch) for step in steps[1:] for launch in step]
-    for name in ("append", "attend_pages", "finish"):
-        assert len({digest for own, digest in launches if own == name}) == 1, name
-    if case[2] == "adaptive":  # the paper's recipes also encode on every step
-        ordinary = [step for step in steps[1:161] if [name for name, _ in step] == ["append", "attend_pages", "finish"]]
-        assert len(ordinary) == 159
+def test_a_chat_and_a_padded_batch_compile_each_kernel_once_and_a_step_takes_four_launches(case):
+    steps = json.loads(run_python("-c", CHAT, json.dumps(case)))
+    launches = {tuple(launch) for step in steps for launch in step}
+    assert sorted(name for name, _, _ in launches) == ["append", "attend", "finish", "pack"]
+    assert max(shared for _, _, shared in launches) < 48 * 1024
+    for step in steps[1:161]:
+        assert [name for name, _, _ in step] in (["append", "attend", "finish"], ["append", "attend", "finish", "pack"])
+
+
+def test_the_index_kernels_compile():
+    script = """
+import torch, tq_hf, tq_hf.vectors.pages
+from tq_kernels.triton_backend.offline import CompilingBackend
+
+compiler = CompilingBackend(80)
+tq_hf.vectors.pages.select_backend = lambda *_: compiler
+tq_hf.VectorIndex(40, variant="prod").add(torch.randn(200, 40))
+print(*sorted({kernel.name for kernel in compiler.launches if kernel.asm["cubin"]}))
+"""
+    assert run_python("-c", script).split() == ["decode", "encode"]
 
 
 def test_the_inner_loop_is_lean_in_sm_90_code():

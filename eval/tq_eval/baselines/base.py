@@ -8,8 +8,7 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig
 from transformers.cache_utils import DynamicLayer
 
-from tq_hf.cache import compressible_layers
-from tq_hf.compat import cropped_length
+from tq_hf.internals import compressible_layers, cropped_length
 
 
 class BaselineCache(DynamicCache):
@@ -18,9 +17,9 @@ class BaselineCache(DynamicCache):
         chosen = compressible_layers(self.layers, config.get_text_config(decoder=True))
         if not chosen:
             raise ValueError(f"{type(self).__name__} needs a model with full-attention layers.")
-        for nth, (index, is_sliding) in enumerate(chosen.items()):
+        for nth, (index, window) in enumerate(chosen.items()):
             self.layers[index] = make_layer(nth, len(chosen))
-            self.layers[index].is_sliding = is_sliding
+            self.layers[index].is_sliding = window is not None
 
 
 class BaselineLayer(DynamicLayer):

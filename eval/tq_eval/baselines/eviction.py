@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from tq_hf.lazy import AttentionCall, lazy_pair
+from tq_hf.internals import AttentionCall, stand_ins
 
 from .base import BaselineCache, BaselineLayer
 
@@ -65,7 +65,7 @@ class _EvictingLayer(BaselineLayer):
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         step = _Step(self, is_prefill=not self.seen)
         self.append(key_states, value_states)
-        return lazy_pair(step, self.keys, self.values, self.keys.shape[2])
+        return stand_ins(step, self.keys, self.values, self.keys.shape[2], self.keys.dtype)
 
     def evict(self, call: AttentionCall) -> None:
         batch, heads, length, dim = self.keys.shape
@@ -83,6 +83,9 @@ class _EvictingLayer(BaselineLayer):
 
 
 class _Step:
+    filled: int | None = None
+    is_decoded = False
+
     def __init__(self, layer: _EvictingLayer, is_prefill: bool) -> None:
         self.layer = layer
         self.is_prefill = is_prefill

@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from tq_hf.codebooks import haar_rotation
-from tq_kernels.bitpack import CODES_PER_STREAM, pack_streams, unpack_streams
-from tq_kernels.torch_backend import nearest
+from tq_hf.internals import CODES_PER_STREAM, haar_rotation, nearest, pack_streams, unpack_streams
 
 from .base import BaselineCache, BaselineLayer, pack_bytes, unpack_bytes
 

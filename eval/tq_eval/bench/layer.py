@@ -1,4 +1,4 @@
-"""One layer in Llama-3.1-8B's shapes: the decode step, attention alone, and the encode kernel."""
+"""One layer in Llama-3.1-8B's shapes: the decode step, attention alone, and packing."""
 
 import functools
 import warnings
@@ -10,10 +10,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from tq_hf.memory import held_bytes
-from tq_kernels.backend import select_backend
-from tq_kernels.format import page_count
+from tq_hf.internals import Attention, held_bytes, operations
 
+from ..methods import make_cache
 from .meters import Result, interleaved, kernel_timer, peak_bytes, require_close, seconds
 from .shapes import BITS, DENSE, Size, Workload, contenders, filled, label, llama_8b, ours, random_tokens, step
 
@@ -94,9 +93,11 @@ def decode_step(work: Workload, size: Size, device: torch.device) -> Iterator[Re
     read = {DENSE: dense.keys.nbytes + dense.values.nbytes}
     for name in map(ours, BITS):
         layer: Any = fill[name]().layers[0]
-        attend = functools.partial(layer.backend.attend, query, layer.history, None, config.head_dim**-0.5)
+        attend = functools.partial(
+            operations.attend, layer.backend, layer.store, query, Attention(config.head_dim**-0.5)
+        )
         require_close(name, attend(), _reference(query, layer.keys, layer.values), _TOLERANCE)
-        attention[name], read[name] = kernel_timer(attend), held_bytes(layer.history)
+        attention[name], read[name] = kernel_timer(attend), held_bytes(layer.store)
     for name, result in interleaved(f"attention alone, {label(size)}", attention, work.layer_rounds).items():
         result.bytes_read, result.note = read[name], str(dense) if name == DENSE else ""
         yield result
@@ -112,27 +113,20 @@ def decode_step(work: Workload, size: Size, device: torch.device) -> Iterator[Re
         yield Result(f"layer peak memory, {label(size)}", name, "bytes", peak, peak, peak)
 
 
-def encode_kernel(work: Workload, device: torch.device) -> Iterator[Result]:
-    """All segments of one layer's keys, already rotated."""
-    size, timers, read = work.layer_sizes[-2], {}, {}
-    tokens = random_tokens(llama_8b(1), (size[0], 256), dtype=work.dtype, device=device)
+def packing(work: Workload, device: torch.device) -> Iterator[Result]:
+    """All that a cache adds to one layer's prefill: copying the prompt's tokens, fitting the basis, and packing."""
+    size, config = work.layer_sizes[-2], llama_8b(1)
+    _, keys, values = random_tokens(config, size, dtype=work.dtype, device=device)
+
+    def fill(bits: float) -> Any:
+        cache = make_cache(f"turboquant:{bits}", config)
+        cache.update(keys, values, 0)
+        cache.layers[0].pack_unseen()
+        return cache.layers[0]
+
     for bits in BITS:
-        layer: Any = filled(f"turboquant:{bits}", llama_8b(1), *tokens).layers[0]
-        pages = layer.history.keys.pages.resized(page_count(size[1]))
-        coords = [
-            torch.randn(*pages.words.shape[:2], size[1], one.channels, device=device) for one in pages.codec.segments
-        ]
-
-        def encode(backend: Any = layer.backend, pages: Any = pages, coords: list[Tensor] = coords) -> None:
-            for segment, own in enumerate(coords):
-                backend.encode(own, pages, segment, 0)
-
-        reference, expected = select_backend("torch", device), pages.resized(1)
-        encode()
-        encode(reference, expected, [own[:, :, :128] for own in coords])
-        # Rounding settles a few ties the other way.
-        require_close("encode", reference.decode(pages, 0, 1), reference.decode(expected, 0, 1), 0.05)
-        timers[ours(bits)], read[ours(bits)] = kernel_timer(encode), sum(own.nbytes for own in coords)
-    for name, result in interleaved(f"encode keys, {label(size)}", timers, work.layer_rounds).items():
-        result.bytes_read = read[name]
+        require_close("packing", fill(bits).keys, keys, 2 ** (2 - bits))
+    timers = {ours(bits): functools.partial(seconds, functools.partial(fill, bits)) for bits in BITS}
+    for result in interleaved(f"packing a prompt, {label(size)}", timers, work.layer_rounds).values():
+        result.bytes_read = keys.nbytes + values.nbytes
         yield result

@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, Cache
 
-from tq_hf.memory import held_bytes
-from tq_hf.options import Options
-from tq_kernels.format import PAGE
+from tq_hf.internals import PAGE, AdaptiveRecipe, held_bytes
 
 from ..methods import make_cache
 from ..models import next_logits
@@ -61,7 +59,7 @@ def decode(work: Workload, network: Any, size: Size) -> Iterator[Result]:
 
 def memory(work: Workload, network: Any, size: Size) -> Iterator[Result]:
     """At the costliest step: the one that packs a page and grows the storage."""
-    size = (size[0], size[1] // PAGE * PAGE + Options.checked().window - 2)
+    size = (size[0], size[1] // PAGE * PAGE + AdaptiveRecipe().window - 2)
     config = network.config
     layer_bytes = 2 * size[0] * config.num_key_value_heads * size[1] * config.head_dim * work.dtype.itemsize
     held = []

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tq_hf import TurboQuantCache
-from tq_kernels.format import PAGE
+from tq_hf.internals import PAGE, Attention, operations
 
 from ..errors import UserError
 from ..report.table import aligned
@@ -31,7 +31,7 @@ def count(bits: float, capability: int = 90) -> dict[str, Any]:
     cache = TurboQuantCache(config, bits=bits, backend="torch")
     step(cache, query, keys, values)
     start = time.perf_counter()
-    compiler.attend(query, cache.layers[0].history, None, 1.0)
+    operations.attend(compiler, cache.layers[0].store, query, Attention(scale=1.0))
     compile_seconds, code = time.perf_counter() - start, disassemble(compiler.launches[0])
     # One pass of the loop is one warp over one page of keys and values, for up to eight query heads.
     return {

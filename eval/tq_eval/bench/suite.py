@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tq_kernels.backend import select_backend
+from tq_hf.internals import select_backend
 
 from ..models import default_device
 from ..report.table import aligned
@@ -28,7 +28,7 @@ def _cases(work: Workload, device: torch.device) -> list[Callable[[], Iterator[R
 
     return [
         *(functools.partial(layer.decode_step, work, size, device) for size in work.layer_sizes),
-        lambda: layer.encode_kernel(work, device),
+        lambda: layer.packing(work, device),
         lambda: search.single_query(work, device),
         lambda: model.prefill(work, network()),
         *(functools.partial(decode, size) for size in work.decode_sizes),

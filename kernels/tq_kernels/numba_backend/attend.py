@@ -1,317 +1,344 @@
-"""Fused attention on the CPU: a task takes ROWS queries of one head over one share of the context."""
+"""Fused attention. A task takes a few queries of one KV head over one share of the row's tokens."""
 
+import math
 from typing import NamedTuple
 
-import numpy as np
-from numba import carray, float32, prange, uint32
+from numba import float32
 
-from ..format import LANES, PAGE
+from ..format import KEYS, PAGE, VALUES
 from . import simd
-from .pages import (
-    ROWS,
-    Addresses,
-    PageArrays,
-    add_scores,
-    add_weighted,
-    arrays,
+from .memory import Bytes, Floats, Longs, Words, as_bytes, as_longs, exists, offset, reader, stack_floats
+from .products import SUM_LANES, Operands, run_product
+from .runtime import Kernel, finishes_last, helper, inlined, next_task
+from .views import (
+    ABSENT,
+    BFLOAT16,
+    BOOL,
+    COUNTS,
+    LENGTH,
+    OVERFLOWED,
+    PACKED,
+    SINKS,
+    BatchView,
+    StoreView,
+    TensorView,
+    add_scaled,
+    dot,
+    exact_at,
+    fill,
+    floats_at,
     from_bfloat16,
-    inlined,
-    parallel,
-    serial,
+    read_entry,
+    span_at,
+    token_at,
 )
 
-FLOAT32, BFLOAT16, FLOAT16, BOOL, NO_MASK = range(5)
-_LOG2_E = 1.4426950408889634
-_LOWEST = -1e30  # a running maximum that is still finite when every score so far is -inf
+_LOG2_E = float32(1.4426950408889634)
+_LOWEST = float32(-1e30)  # a running maximum that is still finite when every score so far is -inf
+_HIDDEN = float32(-math.inf)
 
 
-class Softmax(NamedTuple):
-    """The running state of ROWS queries. Scores are in base 2, and sums are relative to 2^peak."""
-
-    peak: np.ndarray  # [ROWS]
-    total: np.ndarray  # [ROWS]
-    output: np.ndarray  # [ROWS, value dim]
-    coded: np.ndarray  # [coded channels, ROWS, LANES]: the part of the output that is still to be unfolded
-    scores: np.ndarray  # [2 * ROWS, PAGE]
-    masses: np.ndarray  # [ROWS]: the weight of the latest scores
-
-
-@inlined
-def _from_float16(bits: int) -> float:
-    size = uint32(uint32(bits) & uint32(0x7FFF)) << uint32(13)
-    # Spelled out, since LLVM's own conversion needs a runtime symbol that Numba lacks on CPUs without F16C.
-    value = simd.float_from_bits(size + uint32(112 << 23))
-    if size < uint32(1 << 23):
-        value = float32(size >> uint32(13)) * float32(2.0**-24)
-    if size >= uint32(31 << 23):
-        value = simd.float_from_bits(size | uint32(255 << 23))
-    return -value if bits & 0x8000 else value
+class AttendCall(NamedTuple):
+    store: StoreView
+    batch: BatchView
+    query: TensorView
+    mask: TensorView
+    mask_itemsize: int
+    mask_start: int
+    causal: int
+    lookback: int
+    scale: float
+    softcap: float
+    sink_logits: Floats
+    limit: float
+    products: Longs  # [blocks, most segments]: the address of each segment's inner loop
+    lanes: int  # queries a task
+    query_blocks: int  # tasks that the longest span's queries of one head take
+    splits: int
+    partial: Floats  # [batch, query heads, tokens, splits, (peak, total, sums)]
+    output: Floats  # [batch, query heads, tokens, value dim]
 
 
-@inlined
-def _read_token(address: int, kind: int, index: int, token: np.ndarray) -> None:
-    dim = len(token)
-    if kind == FLOAT32:
-        floats = carray(simd.pointer(address + index * dim * 4), dim, np.float32)
-        for channel in range(dim):
-            token[channel] = floats[channel]
-        return
-    halves = carray(simd.pointer(address + index * dim * 2), dim, np.uint16)
-    if kind == BFLOAT16:
-        for channel in range(dim):
-            token[channel] = from_bfloat16(halves[channel])
-    else:
-        for channel in range(dim):
-            token[channel] = _from_float16(halves[channel])
+class Task(NamedTuple):
+    """A few queries and their running softmax. Scores are in base 2, and sums are relative to 2^peak."""
+
+    row: int
+    head: int
+    lanes: int
+    start: int  # the first position that they may see
+    stops: Longs  # [lanes]: and the first that each may not
+    masks: Longs  # [lanes]: the byte in the mask for position 0
+    queries: Floats  # [lanes, key dim]
+    scores: Floats  # [lanes, PAGE]
+    peaks: Floats  # [lanes]
+    totals: Floats  # [lanes]
+    masses: Floats  # [lanes]: the weight of the latest scores
+    sums: Floats  # [lanes, value dim]
+    coded: Floats  # [value dim, lanes, SUM_LANES]: the part of the sums that is still to be unfolded
+    spare: Floats  # room for a token, or for a page of the mask
 
 
-@inlined
-def _dots(queries: np.ndarray, token: np.ndarray) -> tuple[float, float, float, float]:
-    dot0 = dot1 = dot2 = dot3 = float32(0.0)
-    for channel in range(len(token)):
-        dot0 += queries[0, channel] * token[channel]
-        dot1 += queries[1, channel] * token[channel]
-        dot2 += queries[2, channel] * token[channel]
-        dot3 += queries[3, channel] * token[channel]
-    return dot0, dot1, dot2, dot3
+_read_call = reader(AttendCall)
 
 
-@inlined
-def _add_scaled(output: np.ndarray, row: int, weight: float, token: np.ndarray) -> None:
-    for channel in range(len(token)):
-        output[row, channel] += weight * token[channel]
+@helper
+def _restrict(call: AttendCall, task: Task, slot: int, position: int, count: int) -> None:
+    """Cap and mask `count` scores from `slot` on, which belong to the positions from `position` on."""
+    for lane in range(task.lanes):
+        scores = offset(task.scores, lane * PAGE + slot)
+        first = min(count, max(0, task.start - position))
+        stop = max(first, min(count, task.stops[lane] - position))
+        fill(scores, first, _HIDDEN)
+        fill(offset(scores, stop), count - stop, _HIDDEN)
+        visible = offset(scores, first)
+        if call.softcap > 0:
+            cap = call.softcap * _LOG2_E
+            for index in range(stop - first):
+                if visible[index] != _HIDDEN:
+                    visible[index] = cap * math.tanh(visible[index] / cap)
+        mask = offset(call.mask.data, task.masks[lane] + (position + first) * call.mask_itemsize)
+        if call.mask.kind == BOOL:
+            for index in range(stop - first):
+                visible[index] = visible[index] if mask[index] else _HIDDEN
+        elif call.mask.kind != ABSENT:
+            add_scaled(visible, _LOG2_E, floats_at(mask, call.mask.kind, stop - first, task.spare), stop - first)
 
 
-@serial
-def _apply_mask(scores: np.ndarray, slot: int, count: int, position: int, mask: Addresses, rows: np.ndarray) -> None:
-    """Mask `count` scores from `slot` on. `rows` holds each query's offset into the mask, in elements."""
-    address, kind, stride = mask[0], mask[1], mask[5]
-    for row in range(ROWS):
-        start = rows[row] + position * stride
-        target = scores[row, slot:]
-        if kind == BOOL:
-            visible = carray(simd.pointer(address + start), count * stride, np.uint8)
-            for token in range(count):
-                target[token] = target[token] if visible[uint32(token * stride)] else -np.inf
-        elif kind == FLOAT32:
-            bias = carray(simd.pointer(address + 4 * start), count * stride, np.float32)
-            for token in range(count):
-                target[token] += bias[uint32(token * stride)] * float32(_LOG2_E)
-
-
-@serial
-def _weigh(state: Softmax, count: int) -> None:
+@helper
+def _weigh(task: Task, value_dim: int, count: int) -> None:
     """Turn the first `count` scores into weights and the rest into zeros, rescaling the sums if a peak rises."""
-    scores = state.scores
-    for row in range(ROWS):
-        for slot in range(count, PAGE):
-            scores[row, slot] = -np.inf
-        scratch = scores[ROWS]
-        highest = simd.splat(state.peak[row])
-        for at in range(row * PAGE, (row + 1) * PAGE, LANES):
-            highest = simd.maximum(simd.load(scores, at), highest)
-        simd.store(scratch, 0, highest)
-        peak = scratch[0]
-        for lane in range(1, LANES):
-            peak = max(peak, scratch[lane])
-        if peak > state.peak[row]:
-            decay = np.exp2(state.peak[row] - peak)
-            state.peak[row] = peak
-            state.total[row] *= decay
-            for channel in range(state.output.shape[1]):
-                state.output[row, channel] *= decay
-            for at in range(row * LANES, state.coded.size, ROWS * LANES):
-                simd.store(state.coded, at, simd.multiply(simd.load(state.coded, at), simd.splat(decay)))
-        for at in range(row * PAGE, (row + 1) * PAGE, LANES):
-            simd.store(scores, at, simd.exp2(simd.add(simd.load(scores, at), simd.splat(-peak))))
-        mass = float32(0.0)
-        for slot in range(PAGE):
-            mass += scores[row, slot]
-        state.masses[row] = mass
-        state.total[row] += mass
+    for lane in range(task.lanes):
+        scores = offset(task.scores, lane * PAGE)
+        fill(offset(scores, count), PAGE - count, _HIDDEN)
+        peak = simd.highest(scores, task.peaks[lane])
+        if peak > task.peaks[lane]:
+            decay = math.exp((task.peaks[lane] - peak) / _LOG2_E)
+            task.peaks[lane] = peak
+            task.totals[lane] *= decay
+            for channel in range(value_dim):
+                task.sums[lane * value_dim + channel] *= decay
+                coded = offset(task.coded, (channel * task.lanes + lane) * SUM_LANES)
+                for index in range(SUM_LANES):
+                    coded[index] *= decay
+        task.masses[lane] = simd.exponentiate(scores, peak)
+        task.totals[lane] += task.masses[lane]
 
 
-@serial
-def _fold(queries: np.ndarray, keys: PageArrays, head: int) -> np.ndarray:
-    permuted = np.empty_like(queries)
-    for row in range(ROWS):
-        for channel in range(queries.shape[1]):
-            permuted[row, channel] = queries[row, keys.order[head, channel]] * keys.stretch[head, channel]
-    folded = np.empty((len(keys.rotation), ROWS), np.float32)
-    for coord in range(len(folded)):
-        for row, dot in enumerate(_dots(permuted, keys.rotation[coord])):
-            folded[coord, row] = dot
-    return folded
+@inlined
+def _fold(store: StoreView, task: Task, folded: Floats) -> None:
+    """Fill folded [coords, lanes], whose product with a key's coords is the queries' with the key, its mean aside."""
+    entries = (2 * task.head + KEYS) * store.most_segments
+    basis = (task.row * store.heads + task.head) * (store.key_dim + store.value_dim)
+    ranked = task.spare
+    for lane in range(task.lanes):
+        for rank in range(store.key_dim):
+            ranked[rank] = task.queries[lane * store.key_dim + store.order[basis + rank]] * store.stretch[basis + rank]
+        for segment in range(read_entry(store.entries, entries).segments):
+            entry = read_entry(store.entries, entries + segment)
+            for channel in range(entry.channels):
+                rotation = offset(store.constants, entry.rotation + channel * store.key_dim + entry.first_rank)
+                product = dot(rotation, offset(ranked, entry.first_rank), entry.rank_count)
+                folded[(entry.first_coord + channel) * task.lanes + lane] = product
 
 
-@serial
-def _unfold(state: Softmax, values: PageArrays, head: int) -> None:
-    permuted = np.zeros_like(state.output)
-    for coord in range(len(values.rotation)):
-        for row in range(ROWS):
-            total = float32(0.0)
-            for lane in range(LANES):
-                total += state.coded[coord, row, lane]
-            _add_scaled(permuted, row, total, values.rotation[coord])
-    for row in range(ROWS):
-        for channel in range(permuted.shape[1]):
-            state.output[row, values.order[head, channel]] += permuted[row, channel] * values.stretch[head, channel]
+@inlined
+def _unfold(store: StoreView, task: Task) -> None:
+    entries = (2 * task.head + VALUES) * store.most_segments
+    basis = (task.row * store.heads + task.head) * (store.key_dim + store.value_dim) + store.key_dim
+    ranked = task.spare
+    for lane in range(task.lanes):
+        fill(ranked, store.value_dim, float32(0.0))
+        for segment in range(read_entry(store.entries, entries).segments):
+            entry = read_entry(store.entries, entries + segment)
+            for channel in range(entry.channels):
+                coord = float32(0.0)
+                for index in range(SUM_LANES):
+                    coord += task.coded[((entry.first_coord + channel) * task.lanes + lane) * SUM_LANES + index]
+                rotation = offset(store.constants, entry.rotation + channel * store.value_dim + entry.first_rank)
+                add_scaled(offset(ranked, entry.first_rank), coord, rotation, entry.rank_count)
+        for rank in range(store.value_dim):
+            task.sums[lane * store.value_dim + store.order[basis + rank]] += ranked[rank] * store.stretch[basis + rank]
 
 
-@serial
-def _attend_pages(
-    state: Softmax,
-    queries: np.ndarray,
-    keys: PageArrays,
-    values: PageArrays,
-    head: int,
-    start: int,
-    stop: int,
-    mask: Addresses,
-    mask_rows: np.ndarray,
-) -> None:
-    folded = _fold(queries, keys, head)
-    key_mean, value_mean = np.empty(keys.means.shape[2], np.float32), np.empty(values.means.shape[2], np.float32)
-    scores = state.scores
+@inlined
+def _run_products(call: AttendCall, task: Task, page: Words, side: int, folded: Floats) -> None:
+    entries = (2 * task.head + side) * call.store.most_segments
+    for segment in range(read_entry(call.store.entries, entries).segments):
+        entry = read_entry(call.store.entries, entries + segment)
+        coord = entry.first_coord * task.lanes
+        operands = Operands(
+            codes=offset(page, entry.codes),
+            scales=offset(page, entry.scales),
+            levels=offset(call.store.constants, entry.levels),
+            streams=entry.channels // 2,
+            given=offset(folded, coord) if side == KEYS else task.scores,
+            result=task.scores if side == KEYS else offset(task.coded, coord * SUM_LANES),
+        )
+        run_product(call.products[entries + segment], operands)
+
+
+@helper
+def _attend_pages(call: AttendCall, task: Task, start: int, stop: int) -> None:
+    store = call.store
+    keys = read_entry(store.entries, (2 * task.head + KEYS) * store.most_segments)
+    values = read_entry(store.entries, (2 * task.head + VALUES) * store.most_segments)
+    key_means, value_means = store.key_dim * keys.centred, store.value_dim * values.centred
+    folded = stack_floats(2 * store.key_dim * task.lanes)
+    _fold(store, task, folded)
     for position in range(start, stop, PAGE):
-        page, count = position // PAGE, min(PAGE, stop - position)
-        _read_token(np.int64(keys.means.ctypes.data), BFLOAT16, head * keys.means.shape[1] + page, key_mean)
-        flags = keys.scales[head, page, 0]
-        for row, offset in enumerate(_dots(queries, key_mean)):
-            for at in range(0, PAGE, LANES):
-                hidden = simd.hide_where_negative(simd.splat(offset), simd.load_bfloat16(flags, at))
-                simd.store(scores, row * PAGE + at, hidden)
-        add_scores(keys, head, page, folded, scores)
-        _apply_mask(scores, 0, count, position, mask, mask_rows)
-        _weigh(state, count)
-        add_weighted(values, head, page, scores, state.coded)
-        _read_token(np.int64(values.means.ctypes.data), BFLOAT16, head * values.means.shape[1] + page, value_mean)
-        for row in range(ROWS):
-            _add_scaled(state.output, row, state.masses[row], value_mean)
-    _unfold(state, values, head)
+        page = offset(store.pages, store.page_table[task.row * store.table_width + position // PAGE] * store.page_words)
+        mean = floats_at(as_bytes(offset(page, keys.mean)), BFLOAT16, key_means, task.spare)
+        for lane in range(task.lanes):
+            shared = dot(offset(task.queries, lane * store.key_dim), mean, key_means)
+            for slot in range(PAGE):
+                task.scores[lane * PAGE + slot] = _HIDDEN if from_bfloat16(page[keys.scales + slot]) < 0 else shared
+        _run_products(call, task, page, KEYS, folded)
+        _restrict(call, task, 0, position, min(PAGE, stop - position))
+        _weigh(task, store.value_dim, min(PAGE, stop - position))
+        _run_products(call, task, page, VALUES, folded)
+        mean = floats_at(as_bytes(offset(page, values.mean)), BFLOAT16, value_means, task.spare)
+        for lane in range(task.lanes):
+            add_scaled(offset(task.sums, lane * store.value_dim), task.masses[lane], mean, value_means)
+    _unfold(store, task)
 
 
-@serial
-def _attend_exact(
-    state: Softmax,
-    queries: np.ndarray,
-    tokens: Addresses,
-    first: int,
-    positions: np.ndarray,
-    mask: Addresses,
-    mask_rows: np.ndarray,
-) -> None:
-    """Attend to consecutive slots from `first` on, whose places in the sequence are `positions` (-1: free)."""
-    key_address, key_kind, value_address, value_kind = tokens
-    key, value = np.empty(queries.shape[1], np.float32), np.empty(state.output.shape[1], np.float32)
-    scores, output = state.scores, state.output
-    for start in range(0, len(positions), PAGE):
-        count = min(PAGE, len(positions) - start)
-        for slot in range(count):
-            _read_token(key_address, key_kind, first + start + slot, key)
-            for row, dot in enumerate(_dots(queries, key)):
-                scores[row, slot] = dot if positions[start + slot] >= 0 else -np.inf
-            if mask[1] != NO_MASK and positions[start + slot] >= 0:
-                _apply_mask(scores, slot, 1, positions[start + slot], mask, mask_rows)
-        _weigh(state, count)
-        for slot in range(count):
-            _read_token(value_address, value_kind, first + start + slot, value)
-            for row in range(ROWS):
-                _add_scaled(output, row, scores[row, slot], value)
+@helper
+def _attend_exact(call: AttendCall, task: Task, first_slot: int, count: int, position: int) -> None:
+    """Up to PAGE consecutive slots: the tail's from `position` on, or sinks."""
+    store = call.store
+    for index in range(count):
+        data = exact_at(store, task.row, first_slot + index, task.head, 0)
+        key = floats_at(data, store.exact_kind, store.key_dim, task.spare)
+        for lane in range(task.lanes):
+            task.scores[lane * PAGE + index] = dot(offset(task.queries, lane * store.key_dim), key, store.key_dim)
+    if first_slot >= store.sink_slots:
+        _restrict(call, task, 0, position, count)
+    else:
+        for index in range(count):
+            _restrict(call, task, index, store.sink_positions[task.row * store.sink_slots + first_slot + index] + 0, 1)
+    _weigh(task, store.value_dim, count)
+    for index in range(count):
+        data = exact_at(store, task.row, first_slot + index, task.head, store.key_dim)
+        value = floats_at(data, store.exact_kind, store.value_dim, task.spare)
+        for lane in range(task.lanes):
+            weight = task.scores[lane * PAGE + index]
+            add_scaled(offset(task.sums, lane * store.value_dim), weight, value, store.value_dim)
 
 
-@serial
-def _run_task(
-    task: int,
-    query: np.ndarray,
-    sides: tuple[Addresses, Addresses],
-    exact: Addresses,
-    mask: Addresses,
-    scale: float,
-    partial: np.ndarray,
-) -> None:
-    keys, values = arrays(sides[0]), arrays(sides[1])
-    sink_positions, sink_slots, tail_capacity, packed, recent = exact[8:]
-    heads, blocks, splits, _, width = partial.shape
-    head, block, split = task // (blocks * splits), task // splits % blocks, task % splits
-    batch, kv_head = divmod(head, heads // len(query))
-    length = query.shape[2]
-    rows_a_head = query.shape[1] * length * len(query) // heads
+@inlined
+def _attend_share(call: AttendCall, task: Task, split: int) -> None:
+    store, counts = call.store, offset(call.store.counts, task.row * COUNTS)
+    for slot in range(0, counts[SINKS] if split == 0 else 0, PAGE):
+        _attend_exact(call, task, slot, min(PAGE, counts[SINKS] - slot), 0)
 
-    queries, mask_rows = np.empty((ROWS, query.shape[3]), np.float32), np.empty(ROWS, np.int64)
-    for row in range(ROWS):  # rows past the last query repeat it
-        query_head, step = divmod(kv_head * rows_a_head + min(block * ROWS + row, rows_a_head - 1), length)
-        mask_rows[row] = batch * mask[2] + query_head * mask[3] + step * mask[4]
-        for channel in range(query.shape[3]):
-            queries[row, channel] = query[batch, query_head, step, channel] * float32(scale * _LOG2_E)
-    state = Softmax(
-        np.full(ROWS, _LOWEST, np.float32),
-        np.zeros(ROWS, np.float32),
-        np.zeros((ROWS, width - 2), np.float32),
-        np.zeros((len(values.rotation), ROWS, LANES), np.float32),
-        np.empty((2 * ROWS, PAGE), np.float32),
-        np.empty(ROWS, np.float32),
+    tail_start = max(task.start, counts[PACKED])
+    position = tail_start + (counts[LENGTH] - tail_start) * split // call.splits
+    stop = tail_start + (counts[LENGTH] - tail_start) * (split + 1) // call.splits
+    while position < stop:
+        slot = position % store.tail_slots
+        count = min(PAGE, stop - position, store.tail_slots - slot)
+        _attend_exact(call, task, store.sink_slots + slot, count, position)
+        position += count
+
+    first_page = task.start // PAGE
+    pages = (counts[PACKED] + PAGE - 1) // PAGE - first_page
+    start = (first_page + pages * split // call.splits) * PAGE
+    stop = min(counts[PACKED], (first_page + pages * (split + 1) // call.splits) * PAGE)
+    if start < stop and pages > 0:
+        _attend_pages(call, task, start, stop)
+
+
+@helper
+def _run_task(call: AttendCall, number: int) -> None:
+    store, group = call.store, call.query.heads // call.store.heads
+    split, number = number % call.splits, number // call.splits
+    first_query, number = number % call.query_blocks * call.lanes, number // call.query_blocks
+    head, span = number % store.heads, span_at(call.batch, number // store.heads)
+    if first_query >= group * span.tokens:
+        return
+    length, lanes = store.counts[span.row * COUNTS + LENGTH], call.lanes
+    start, stop = max(0, length - call.lookback), length + 0
+    if call.mask.kind != ABSENT:
+        start, stop = max(start, call.mask_start), min(stop, call.mask_start + call.mask.size)
+    task = Task(
+        row=span.row,
+        head=head,
+        lanes=lanes,
+        start=start,
+        stops=as_longs(stack_floats(2 * lanes)),
+        masks=as_longs(stack_floats(2 * lanes)),
+        queries=stack_floats(lanes * store.key_dim),
+        scores=stack_floats(lanes * PAGE),
+        peaks=stack_floats(lanes),
+        totals=stack_floats(lanes),
+        masses=stack_floats(lanes),
+        sums=stack_floats(lanes * store.value_dim),
+        coded=stack_floats(store.value_dim * lanes * SUM_LANES),
+        spare=stack_floats(max(PAGE, store.key_dim, store.value_dim)),
     )
+    fill(task.peaks, lanes, _LOWEST)
+    fill(task.totals, lanes, float32(0.0))
+    fill(task.sums, lanes * store.value_dim, float32(0.0))
+    fill(task.coded, store.value_dim * lanes * SUM_LANES, float32(0.0))
+    results = as_longs(stack_floats(2 * lanes))
+    for lane in range(lanes):  # lanes past the last query repeat it
+        member, token = divmod(min(first_query + lane, group * span.tokens - 1), span.tokens)
+        query_head, place = head * group + member, span.first + token
+        query = floats_at(
+            token_at(call.query, span.entry, query_head, place), call.query.kind, store.key_dim, task.spare
+        )
+        for channel in range(store.key_dim):
+            task.queries[lane * store.key_dim + channel] = query[channel] * (call.scale * _LOG2_E)
+        task.stops[lane] = min(stop, length - span.tokens + token + 1) if call.causal else stop
+        mask_row = (
+            span.entry * call.mask.batch_stride + query_head * call.mask.head_stride + place * call.mask.token_stride
+        )
+        task.masks[lane] = mask_row - call.mask_start * call.mask_itemsize
+        results[lane] = (span.entry * call.query.heads + query_head) * call.batch.tokens + place
 
-    if split == 0:
-        positions = carray(simd.pointer(sink_positions), (len(query), sink_slots), np.int32)[batch]
-        _attend_exact(state, queries, exact[:4], head * sink_slots, positions, mask, mask_rows)
-    first, last = recent * split // splits, recent * (split + 1) // splits
-    positions = np.empty(last - first, np.int32)
-    for slot in range(last - first):
-        positions[slot] = packed + first + slot
-    _attend_exact(state, queries, exact[4:8], head * tail_capacity + first, positions, mask, mask_rows)
-    pages = -(-packed // PAGE)
-    start, stop = pages * split // splits * PAGE, min(packed, pages * (split + 1) // splits * PAGE)
-    if start < stop:
-        _attend_pages(state, queries, keys, values, head, start, stop, mask, mask_rows)
-
-    for row in range(ROWS):
-        result = partial[head, block, split, row]
-        result[0], result[1] = state.peak[row], state.total[row]
-        for channel in range(width - 2):
-            result[2 + channel] = state.output[row, channel]
-
-
-@serial
-def _merge(partial: np.ndarray, output: np.ndarray, limit: float) -> None:
-    for head in range(len(output)):
-        for row in range(output.shape[1]):
-            parts = partial[head, row // ROWS]
-            peak, total = float32(_LOWEST), float32(0.0)
-            for split in range(len(parts)):
-                peak = max(peak, parts[split, row % ROWS, 0])
-            for split in range(len(parts)):
-                part = parts[split, row % ROWS]
-                decay = np.exp2(part[0] - peak)
-                total += decay * part[1]
-                _add_scaled(output[head], row, decay, part[2:])
-            for channel in range(output.shape[2]):
-                value = output[head, row, channel] / total if total != 0 else float32(0.0)
-                output[head, row, channel] = np.copysign(limit, value) if abs(value) > limit else value
+    if store.counts[span.row * COUNTS + OVERFLOWED]:
+        fill(task.totals, lanes, float32(math.nan))
+    else:
+        _attend_share(call, task, split)
+    for lane in range(lanes):
+        result = offset(call.partial, (results[lane] * call.splits + split) * (2 + store.value_dim))
+        result[0], result[1] = task.peaks[lane], task.totals[lane]
+        for channel in range(store.value_dim):
+            result[2 + channel] = task.sums[lane * store.value_dim + channel]
 
 
-@parallel
-def attend(
-    query: np.ndarray,
-    keys: Addresses,
-    values: Addresses,
-    exact: Addresses,
-    mask: Addresses,
-    scale: float,
-    splits: int,
-    limit: float,
-    output: np.ndarray,
-) -> None:
-    """Fill the zeroed output [batch * KV heads, queries a KV head, value dim].
+@inlined
+def _merge(call: AttendCall, query: int) -> None:
+    dim = call.store.value_dim
+    parts, output = offset(call.partial, query * call.splits * (2 + dim)), offset(call.output, query * dim)
+    peak, total = _LOWEST, float32(0.0)
+    for split in range(call.splits):
+        peak = max(peak, parts[split * (2 + dim)])
+    if exists(call.sink_logits):
+        sink = call.sink_logits[query // call.batch.tokens % call.query.heads] * _LOG2_E
+        peak = max(peak, sink)
+        total = math.exp((sink - peak) / _LOG2_E)
+    fill(output, dim, float32(0.0))
+    for split in range(call.splits):
+        part = offset(parts, split * (2 + dim))
+        decay = math.exp((part[0] - peak) / _LOG2_E)
+        total += decay * part[1]
+        add_scaled(output, decay, offset(part, 2), dim)
+    for channel in range(dim):
+        value = output[channel] / total if total != 0 else float32(0.0)
+        output[channel] = math.copysign(call.limit, value) if abs(value) > call.limit else value
 
-    exact: address and kind of key sinks, value sinks, key tail and value tail; then the sink positions' address,
-           sink slots, tail capacity, packed and recent tokens
-    mask:  address, kind, and four strides
-    """
-    heads, rows, dim = output.shape
-    blocks = -(-rows // ROWS)
-    partial = np.empty((heads, blocks, splits, ROWS, 2 + dim), np.float32)  # peak, total, output
-    for task in prange(heads * blocks * splits):
-        _run_task(np.int64(task), query, (keys, values), exact, mask, scale, partial)
-    _merge(partial, output, limit)
+
+@Kernel
+def attend(arguments: Bytes, progress: Longs, thread: int) -> None:
+    call = _read_call(arguments, 0)
+    tasks = call.batch.spans * call.store.heads * call.query_blocks * call.splits
+    while True:
+        number = next_task(progress)
+        if number >= tasks:
+            return
+        _run_task(call, number)
+        if finishes_last(progress, tasks):
+            entries = 1 if exists(call.batch.table) else call.batch.spans
+            for query in range(entries * call.query.heads * call.batch.tokens):
+                _merge(call, query)

@@ -7,12 +7,12 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import triton
-from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from . import TritonBackend
+from .backend import TritonBackend
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,11 @@ class CompilingBackend(TritonBackend):
         self.gpu = _AbsentGpu(capability)
         self.launches: list[Any] = []
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **options: Any) -> None:
+    def launch(self, kernel: Any, grid: tuple[int, ...], device: torch.device, **arguments: Any) -> None:
         previous = driver._active
         driver.set_active(self.gpu)
         try:
-            self.launches.append(kernel.warmup(first, *arguments, grid=grid, **options))
+            self.launches.append(kernel.warmup(grid=grid, **arguments))
         finally:
             driver.set_active(previous)
 
@@ -54,7 +54,7 @@ class MachineCode:
     registers: int
     spilled_bytes: int
     shared_bytes: int
-    longest_loop: Counter[str]  # opcode -> how many
+    longest_loop: Counter[str]  # of the innermost ones: opcode -> how many
 
 
 def disassemble(compiled: Any) -> MachineCode:
@@ -68,7 +68,9 @@ def disassemble(compiled: Any) -> MachineCode:
     branches = [
         (int(operands.rpartition("0x")[2], 16), address) for address, opcode, operands in code if opcode == "BRA"
     ]
-    top, bottom = max(branches, key=lambda branch: branch[1] - branch[0])
+    loops = [(top, bottom) for top, bottom in branches if top < bottom]
+    innermost = [(top, bottom) for top, bottom in loops if not any(top < inner < end < bottom for inner, end in loops)]
+    top, bottom = max(innermost, key=lambda loop: loop[1] - loop[0])
     registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", listing)[0]
     loop = Counter(opcode for address, opcode, _ in code if top <= address <= bottom)
     return MachineCode(int(registers), int(stack), compiled.metadata.shared, loop)

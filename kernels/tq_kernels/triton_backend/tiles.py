@@ -7,11 +7,13 @@ import triton
 import triton.language as tl
 
 from .. import format as packed_format
-from ..format import Segment, offsets
+from ..format import Codec
 
 PAGE = tl.constexpr(packed_format.PAGE)
 LANES = tl.constexpr(packed_format.LANES)
 GROUPS = tl.constexpr(packed_format.GROUPS)
+KEYS, VALUES = tl.constexpr(packed_format.KEYS), tl.constexpr(packed_format.VALUES)
+ALIGNMENT = tl.constexpr(packed_format.BLOCK_ALIGNMENT)
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 
@@ -26,41 +28,57 @@ class Tile:
     size: int
     valid: int
     word: int
-    channel: int
+    coord: int
     level: int
+    first_rank: int
+    stop_rank: int
     ends_segment: bool
 
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """Everything about one side that is fixed at compile time. Every launch hashes it, so it goes by identity."""
+    """A codec at compile time. Every launch hashes it, so it goes by identity."""
 
     tiles: tuple[Tile, ...]
     count: int
-    segments: int
-    words: int
-    coded: int
     dim: int
-    dim_block: int
     centred: bool
+    # Offsets in a block, in words.
+    scales: int
+    mean: int
 
 
 @functools.cache
-def layout_of(segments: tuple[Segment, ...], dim: int, centred: bool) -> Layout:
-    level_count = 1 << max(segment.width for segment in segments)
+def layout_of(codec: Codec) -> Layout:
     tiles = []
-    for index, segment in enumerate(segments):
-        channel, word = offsets(segments, index)
+    for index, segment in enumerate(codec.segments):
         streams, first = segment.channels // 2, 0
         while first < streams:
             size = next((size for size in (64, 32) if size <= streams - first), 16)
-            place = (word + first * packed_format.LANES, channel + first, index * level_count)
-            valid, last = min(size, streams - first), first + size >= streams
-            tiles.append(Tile(index, segment.width, segment.curve, streams, size, valid, *place, last))
+            tile = Tile(
+                segment=index,
+                width=segment.width,
+                curve=segment.curve,
+                streams=streams,
+                size=size,
+                valid=min(size, streams - first),
+                word=codec.first_word(index) + first * packed_format.LANES,
+                coord=codec.first_coord(index) + first,
+                level=index * codec.level_count,
+                first_rank=codec.ranks(index).start,
+                stop_rank=codec.ranks(index).stop,
+                ends_segment=first + size >= streams,
+            )
+            tiles.append(tile)
             first += size
-    coded, words = offsets(segments, len(segments))
-    block = max(32, triton.next_power_of_2(dim))
-    return Layout(tuple(tiles), len(tiles), len(segments), words, coded, dim, block, centred)
+    return Layout(
+        tiles=tuple(tiles),
+        count=len(tiles),
+        dim=codec.dim,
+        centred=codec.centred,
+        scales=codec.code_words,
+        mean=codec.code_words + codec.scale_words,
+    )
 
 
 @triton.constexpr_function
@@ -96,7 +114,7 @@ def curve_assembly(width: int, curve: int, code: int) -> str:
 
 
 @triton.jit
-def load_words(page_ptr: tl.tensor, TILE: tl.constexpr, TOKENS_FIRST: tl.constexpr) -> tl.tuple:
+def load_words(block_ptr: tl.tensor, TILE: tl.constexpr, TOKENS_FIRST: tl.constexpr) -> tl.tuple:
     """`width` word tiles, each [LANES, size] or [size, LANES]."""
     if TOKENS_FIRST:
         stream, lane = tl.arange(0, TILE.size)[None, :], tl.arange(0, LANES)[:, None]
@@ -104,7 +122,7 @@ def load_words(page_ptr: tl.tensor, TILE: tl.constexpr, TOKENS_FIRST: tl.constex
         stream, lane = tl.arange(0, TILE.size)[:, None], tl.arange(0, LANES)[None, :]
     words: tl.tuple = ()
     for index in tl.static_range(tl.constexpr(TILE.width)):
-        word_ptrs = page_ptr + (TILE.word + index * TILE.streams * LANES) + (stream * LANES + lane)
+        word_ptrs = block_ptr + (TILE.word + index * TILE.streams * LANES) + (stream * LANES + lane)
         if TILE.valid == TILE.size:
             words += (tl.load(word_ptrs),)
         else:

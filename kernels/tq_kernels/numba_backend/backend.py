@@ -1,0 +1,170 @@
+import ctypes
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backend import Backend
+from ..calls import Attention, Observed, Spans
+from ..format import KEYS, PAGE, Codec, divide_up, page_count
+from ..plan import Plan
+from ..pool import Blocks, Pool
+from ..store import Store
+from ..tensors import largest_finite
+from . import codes, products
+from .append import AppendCall, append
+from .attend import AttendCall, attend
+from .memory import to_bytes
+from .pack import PackCall, pack
+from .views import batch_view, store_view, tensor_view
+
+_largest_finite = functools.cache(largest_finite)
+
+
+def _shares(tasks: int, pages: int, threads: int) -> int:
+    """Enough shares of a row's pages for the tasks to divide evenly among the threads, unless too short to pay."""
+    return min(threads // math.gcd(threads, tasks), 1 + pages // 2)
+
+
+@functools.cache
+def _product_addresses(plan: Plan, queries: int) -> Any:
+    addresses = (ctypes.c_int64 * (len(plan.blocks) * plan.most_segments))()
+    for block in range(len(plan.blocks)):
+        loop = products.add_scores if block % 2 == KEYS else products.add_weighted
+        for index, segment in enumerate(plan.codec(block).segments):
+            addresses[block * plan.most_segments + index] = products.address_of(loop, segment, queries)
+    return addresses
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+class NumbaBackend(Backend):
+    name = "numba"
+
+    def append(self, store: Store, keys: Tensor, values: Tensor, spans: Spans | None) -> None:
+        tokens = keys.shape[2]
+        call = AppendCall(
+            store=store_view(store),
+            batch=batch_view(store, spans, tokens),
+            keys=tensor_view(keys),
+            values=tensor_view(values),
+            tasks_a_span=page_count(spans.longest if spans else tokens),
+        )
+        append.run(to_bytes(call), torch.get_num_threads() if tokens > PAGE else 1)
+
+    def pack(self, store: Store, observed: Observed, spans: Spans | None) -> None:
+        query, real, threads = observed.query, observed.real, torch.get_num_threads()
+        tasks = (len(spans.rows) if spans else store.row_count) * store.heads * 2
+        scratch = store.rows.stretch.new_empty((threads, 2, max(store.key_dim, store.value_dim), PAGE))
+        call = PackCall(
+            store=store_view(store),
+            batch=batch_view(store, spans, 0 if query is None else query.shape[2]),
+            query=tensor_view(query),
+            scale=observed.scale,
+            real=_address(real),
+            real_stride=0 if real is None else real.stride(0),
+            real_start=observed.real_start,
+            real_stop=0 if real is None else observed.real_start + real.shape[1],
+            shares=_shares(tasks, store.tail_slots // PAGE, threads),
+            scratch=scratch.data_ptr(),
+        )
+        pack.run(to_bytes(call), threads)
+
+    def attend(self, store: Store, query: Tensor, attention: Attention, spans: Spans | None) -> Tensor:
+        batch, query_heads, tokens, _ = query.shape
+        mask, threads = attention.mask, torch.get_num_threads()
+        queries = query_heads // store.heads * (spans.longest if spans else tokens)
+        query_blocks = divide_up(queries, products.MOST_QUERIES)
+        lanes = divide_up(queries, query_blocks)
+        tasks = (len(spans.rows) if spans else batch) * store.heads * query_blocks
+        splits = _shares(tasks, store.table_width, threads)
+        output = store.rows.stretch.new_empty((batch, query_heads, tokens, store.value_dim))
+        partial = output.new_empty(batch * query_heads * tokens * splits * (2 + store.value_dim))
+        call = AttendCall(
+            store=store_view(store),
+            batch=batch_view(store, spans, tokens),
+            query=tensor_view(query),
+            mask=tensor_view(mask),
+            mask_itemsize=0 if mask is None else mask.dtype.itemsize,
+            mask_start=attention.mask_start,
+            causal=attention.causal,
+            lookback=attention.lookback,
+            scale=attention.scale,
+            softcap=attention.softcap,
+            sink_logits=_address(attention.sink_logits),
+            limit=_largest_finite(query.dtype),
+            products=ctypes.addressof(_product_addresses(store.plan, lanes)),
+            lanes=lanes,
+            query_blocks=query_blocks,
+            splits=splits,
+            partial=partial.data_ptr(),
+            output=output.data_ptr(),
+        )
+        attend.run(to_bytes(call), threads)
+        return output if query.dtype == torch.float32 else output.to(query.dtype)
+
+    def decode(self, blocks: Blocks, codec: Codec, levels: Tensor) -> Tensor:
+        coords = levels.new_empty((len(blocks.codes), codec.coords, PAGE))
+        for index in range(len(codec.segments)):
+            _run_products(products.unpack, blocks, codec, levels, index, None, coords[:, codec.first_coord(index) :])
+        return coords.mT
+
+    def encode(self, pool: Pool, segment: int, start: int, coords: Tensor) -> None:
+        coords = coords.clone(memory_format=torch.contiguous_format)  # the kernel overwrites them
+        call = codes.EncodeCall(
+            pages=pool.pages.data_ptr(),
+            page_words=pool.codebook.plan.page_words,
+            constants=pool.codebook.constants.data_ptr(),
+            entries=pool.codebook.entries.data_ptr(),
+            segment=segment,
+            coords=coords.data_ptr(),
+            start=start,
+            tokens=coords.shape[1],
+        )
+        codes.encode.run(to_bytes(call), torch.get_num_threads())
+
+    def score(self, pool: Pool, folded: Tensor) -> Tensor:
+        if len(folded) > products.MOST_QUERIES:  # decoding once for a BLAS product then beats unpacking again
+            return super().score(pool, folded)
+        codec = pool.codebook.plan.codec(0)
+        scores, given = folded.new_zeros((len(pool.pages), len(folded), PAGE)), folded.T.contiguous()
+        for index in range(len(codec.segments)):
+            own = given[codec.first_coord(index) :]
+            _run_products(
+                products.add_scores, pool.block(0), codec, pool.codebook.tables(codec).levels, index, own, scores
+            )
+        return scores.transpose(0, 1).flatten(1)
+
+    def pages_to_score(self, folded: Tensor) -> int:
+        return super().pages_to_score(folded) if len(folded) > products.MOST_QUERIES else 1024
+
+
+def _run_products(
+    loop: Callable[..., None],
+    blocks: Blocks,
+    codec: Codec,
+    levels: Tensor,
+    index: int,
+    given: Tensor | None,
+    result: Tensor,
+) -> None:
+    segment = codec.segments[index]
+    call = codes.ProductCall(
+        product=products.address_of(loop, segment, queries=1 if given is None else given.shape[1]),
+        blocks=len(blocks.codes),
+        codes=blocks.codes[:, codec.first_word(index) :].data_ptr(),
+        codes_stride=blocks.codes.stride(0),
+        scales=blocks.scales[:, index].data_ptr(),
+        scales_stride=blocks.scales.stride(0),
+        levels=levels[index].data_ptr(),
+        streams=segment.channels // 2,
+        given=_address(given),
+        result=result.data_ptr(),
+        result_stride=result.stride(0),
+    )
+    codes.products.run(to_bytes(call), torch.get_num_threads())

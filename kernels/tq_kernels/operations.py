@@ -1,0 +1,102 @@
+"""The three operations on a store. Each checks its arguments, since the kernels check nothing."""
+
+import torch
+from torch import Tensor
+
+from .backend import Backend
+from .calls import Attention, Observed, Spans
+from .store import EXACT_DTYPES, UNLIMITED, Store
+from .tensors import with_unit_stride
+from .torch_backend.attend import attend_in_chunks
+
+MOST_FUSED_TOKENS = 32  # a row; for more, decoding each page once is less work than unpacking it for every few queries
+
+
+def append(backend: Backend, store: Store, keys: Tensor, values: Tensor, spans: Spans | None = None) -> None:
+    """Add new tokens to their rows' tails. A row without room for them takes none, and is marked as overflowed."""
+    _check_tokens("keys", keys, store, store.key_dim, spans)
+    if keys.shape[1] != store.heads or values.shape != (*keys.shape[:3], store.value_dim):
+        raise ValueError(
+            f"This store has {store.heads} heads of {store.key_dim} and {store.value_dim} channels, "
+            f"but the keys are {tuple(keys.shape)} and the values {tuple(values.shape)}."
+        )
+    _check_device("values", values, store)
+    if keys.dtype != store.dtype or values.dtype != store.dtype:
+        keys, values = keys.to(store.dtype), values.to(store.dtype)
+    if keys.numel():
+        backend.append(store, with_unit_stride(keys), with_unit_stride(values), spans)
+
+
+def pack(backend: Backend, store: Store, observed: Observed, spans: Spans | None = None) -> None:
+    """Pack the tokens that are due in each row. A row whose page table has no room is marked as overflowed."""
+    query, real = observed.query, observed.real
+    if query is not None:
+        _check_tokens("The query", query, store, store.key_dim, spans)
+        query = with_unit_stride(query)
+    elif spans is not None:
+        _check_spans(spans, store)
+    if real is not None:
+        if spans is not None or real.dtype != torch.bool or real.dim() != 2 or not real.shape[1]:
+            raise ValueError(f"`real` is bool [batch, columns] with no spans, not {real.dtype} {tuple(real.shape)}.")
+        _check_device("`real`", real, store)
+        real = with_unit_stride(real).expand(store.row_count, -1)
+    if store.row_count:
+        backend.pack(store, observed._replace(query=query, real=real), spans)
+
+
+def attend(backend: Backend, store: Store, query: Tensor, attention: Attention, spans: Spans | None = None) -> Tensor:
+    """Softmax attention [batch, query heads, queries, value dim] over each row's tokens, in the query's dtype."""
+    _check_tokens("The query", query, store, store.key_dim, spans)
+    if attention.mask is not None:
+        attention = attention._replace(mask=_checked_mask(attention.mask, query, store, spans))
+    if attention.sink_logits is not None:
+        if attention.sink_logits.shape != query.shape[1:2]:
+            raise ValueError(f"There are {query.shape[1]} query heads but {len(attention.sink_logits)} sink logits.")
+        _check_device("The sink logits", attention.sink_logits, store)
+        attention = attention._replace(sink_logits=attention.sink_logits.detach().float().contiguous())
+    if not 0 <= attention.lookback <= UNLIMITED or attention.mask_start < 0 or attention.softcap < 0:
+        raise ValueError("lookback, mask_start and softcap cannot be negative.")
+    if not query.numel():
+        return query.new_empty((*query.shape[:3], store.value_dim))
+    if spans is None and is_long(store, query):
+        return attend_in_chunks(backend, store, query, attention, spans)
+    return backend.attend(store, with_unit_stride(query), attention, spans)
+
+
+def is_long(store: Store, query: Tensor) -> bool:
+    """Whether `attend` decodes pages for this query. One token's heads may come folded into the token axis."""
+    return query.shape[2] > MOST_FUSED_TOKENS and query.shape[1] * query.shape[2] > 4 * MOST_FUSED_TOKENS * store.heads
+
+
+def _checked_mask(mask: Tensor, query: Tensor, store: Store, spans: Spans | None) -> Tensor:
+    """The mask as [batch, query heads, queries, columns], with its columns contiguous."""
+    if spans is not None:
+        raise ValueError("A ragged batch takes no mask. Use `causal` and `lookback`.")
+    if mask.dim() != 4 or not (mask.dtype == torch.bool or mask.dtype in EXACT_DTYPES):
+        raise ValueError(f"A mask is boolean or additive, with four axes, not {mask.dtype} {tuple(mask.shape)}.")
+    _check_device("The mask", mask, store)
+    return with_unit_stride(mask).expand(*query.shape[:3], -1)
+
+
+def _check_tokens(name: str, tokens: Tensor, store: Store, dim: int, spans: Spans | None) -> None:
+    shape, batch = tokens.shape, store.row_count if spans is None else 1
+    if len(shape) != 4 or shape[0] != batch or shape[1] % store.heads or not shape[1] or shape[3] != dim:
+        raise ValueError(f"{name} must be [{batch}, a multiple of {store.heads}, tokens, {dim}], not {tuple(shape)}.")
+    if tokens.dtype not in EXACT_DTYPES:
+        raise ValueError(f"{name} must be float32, bfloat16, float16 or float64, not {tokens.dtype}.")
+    _check_device(name, tokens, store)
+    if spans is not None:
+        _check_spans(spans, store)
+        if shape[2] != spans.total:
+            raise ValueError(f"The spans have {spans.total} tokens, but {name.lower()} has {shape[2]}.")
+
+
+def _check_spans(spans: Spans, store: Store) -> None:
+    _check_device("The spans", spans.table, store)
+    if spans.last_row >= store.row_count:
+        raise ValueError(f"The spans name row {spans.last_row}, but the store has {store.row_count} rows.")
+
+
+def _check_device(name: str, tensor: Tensor, store: Store) -> None:
+    if tensor.device != store.device:
+        raise ValueError(f"{name} must be on the store's device, {store.device}, not on {tensor.device}.")

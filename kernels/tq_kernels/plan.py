@@ -1,0 +1,135 @@
+"""Which codec each block of a page has, and where its parts lie."""
+
+import functools
+import itertools
+import json
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .format import KEYS, PAGE, VALUES, Codec, Fit, Segment, round_up
+
+_TABLE_ALIGNMENT = 16  # in floats
+
+
+class Entry(NamedTuple):
+    """One segment of one block, as the kernels read it: every field takes four bytes."""
+
+    codec: int  # its number in the plan
+    segments: int  # how many the block has
+    centred: int
+    channels: int
+    width: int
+    curve: int
+    fit: int
+    first_coord: int
+    first_rank: int
+    rank_count: int
+    # Offsets in a page, in words.
+    codes: int
+    scales: int
+    mean: int
+    # Offsets in a codebook's constants.
+    levels: int
+    rotation: int  # of the segment's first row
+    radius: float
+    noise: float
+
+
+_ENTRY = struct.Struct("".join("f" if kind is float else "i" for kind in Entry.__annotations__.values()))
+
+
+class Plan:
+    """A page is a run of blocks. In a cache, block 2 · head + side holds that head's keys or values.
+
+    codecs: every codec that the owner uses; plans with the same ones share their constants
+    blocks: the number of each block's codec
+
+    Make one with `plan_of`: equal plans are then one object, which is quick to hash.
+    """
+
+    def __init__(self, codecs: tuple[Codec, ...], blocks: tuple[int, ...]) -> None:
+        self.codecs = codecs
+        self.blocks = blocks
+        block_sizes = [codecs[number].block_words for number in blocks]
+        *self.block_offsets, self.page_words = itertools.accumulate(block_sizes, initial=0)
+        table_sizes = [
+            round_up(codec.coords * codec.dim + len(codec.segments) * codec.level_count, _TABLE_ALIGNMENT)
+            for codec in codecs
+        ]
+        *self.table_offsets, self.constant_count = itertools.accumulate(table_sizes, initial=0)
+        self.most_segments = max(len(codec.segments) for codec in codecs)
+        # A registered operation takes no objects, so a plan reaches it as text.
+        self.text = json.dumps([[(codec.segments, codec.dim, codec.centred) for codec in codecs], blocks])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return plan_from_text, (self.text,)
+
+    def codec(self, block: int) -> Codec:
+        return self.codecs[self.blocks[block]]
+
+    def head_codecs(self, side: int) -> list[Codec]:
+        return [self.codecs[number] for number in self.blocks[side::2]]
+
+    def heads_by_codec(self, side: int) -> dict[Codec, list[int]]:
+        heads: dict[Codec, list[int]] = {}
+        for head, codec in enumerate(self.head_codecs(side)):
+            heads.setdefault(codec, []).append(head)
+        return heads
+
+    @functools.cached_property
+    def tiers(self) -> list[tuple[int, int]]:
+        """The pairs of key and value codec numbers that some head has."""
+        return sorted(set(zip(self.blocks[KEYS::2], self.blocks[VALUES::2], strict=True)))
+
+    def entry(self, block: int, index: int) -> Entry:
+        number = self.blocks[block]
+        codec, start, tables = self.codecs[number], self.block_offsets[block], self.table_offsets[number]
+        segment = codec.segments[index]
+        return Entry(
+            codec=number,
+            segments=len(codec.segments),
+            centred=codec.centred,
+            channels=segment.channels,
+            width=segment.width,
+            curve=segment.curve,
+            fit=segment.fit,
+            first_coord=codec.first_coord(index),
+            first_rank=codec.ranks(index).start,
+            rank_count=len(codec.ranks(index)),
+            codes=start + codec.first_word(index),
+            scales=start + codec.code_words + index * PAGE,
+            mean=start + codec.code_words + codec.scale_words,
+            levels=tables + codec.coords * codec.dim + index * codec.level_count,
+            rotation=tables + codec.first_coord(index) * codec.dim,
+            radius=segment.radius,
+            noise=segment.noise,
+        )
+
+    def entry_bytes(self) -> bytearray:
+        """Entries [blocks, most segments]. A block with fewer segments repeats its last."""
+        entries = bytearray()
+        for block, index in itertools.product(range(len(self.blocks)), range(self.most_segments)):
+            entries += _ENTRY.pack(*self.entry(block, min(index, len(self.codec(block).segments) - 1)))
+        return entries
+
+
+_interned = functools.cache(Plan)
+
+
+def plan_of(blocks: Sequence[Codec], known: Sequence[Codec] = ()) -> Plan:
+    """The plan of a page with these blocks. `known` lists the codecs of the plans that share its constants."""
+    codecs = tuple(dict.fromkeys([*known, *blocks]))
+    return _interned(codecs, tuple(codecs.index(codec) for codec in blocks))
+
+
+def segment_from_json(fields: list[Any]) -> Segment:
+    channels, width, fit, curve, radius = fields
+    return Segment(channels, width, Fit(fit), curve, float(radius))
+
+
+@functools.cache
+def plan_from_text(text: str) -> Plan:
+    described, blocks = json.loads(text)
+    codecs = [Codec(tuple(map(segment_from_json, segments)), dim, centred) for segments, dim, centred in described]
+    return _interned(tuple(codecs), tuple(blocks))

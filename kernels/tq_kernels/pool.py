@@ -1,0 +1,102 @@
+"""Pages, and the constants that decode them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .format import PAGE, Codec, Tables
+from .plan import Entry, Plan
+
+
+class Codebook:
+    """A plan on a device. It never changes, so layers and copies of a cache share one.
+
+    constants: float32 [plan.constant_count], each codec's rotation and then its levels
+    entries:   int32   [blocks, most segments, fields of an Entry]
+    """
+
+    def __init__(self, plan: Plan, constants: Tensor, entries: Tensor) -> None:
+        self.plan = plan
+        self.constants = constants
+        self.entries = entries
+
+    @classmethod
+    def of(cls, plan: Plan, tables: Sequence[Tables], device: torch.device) -> "Codebook":
+        """`tables` goes with plan.codecs."""
+        codebook = cls.sharing(plan, torch.zeros(plan.constant_count, dtype=torch.float32, device=device))
+        for codec, own in zip(plan.codecs, tables, strict=True):
+            codebook.tables(codec).levels.copy_(own.levels)
+            codebook.tables(codec).rotation.copy_(own.rotation)
+        return codebook
+
+    @classmethod
+    def sharing(cls, plan: Plan, constants: Tensor) -> "Codebook":
+        entries = torch.frombuffer(plan.entry_bytes(), dtype=torch.int32).to(constants.device, copy=True)
+        return cls(plan, constants, entries.view(len(plan.blocks), plan.most_segments, len(Entry._fields)))
+
+    def tables(self, codec: Codec) -> Tables:
+        start = self.plan.table_offsets[self.plan.codecs.index(codec)]
+        rotation = self.constants.narrow(0, start, codec.coords * codec.dim)
+        levels = self.constants.narrow(0, start + len(rotation), len(codec.segments) * codec.level_count)
+        return Tables(levels.view(len(codec.segments), -1), rotation.view(codec.coords, codec.dim))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Codebook":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # multiprocessing moves the tensors it is given into shared memory, from under the addresses kernels keep.
+        return Codebook.sharing, (self.plan, self.constants.clone())
+
+
+class Blocks(NamedTuple):
+    """Blocks of one codec, with the same leading axes in each field.
+
+    codes:  int16    [..., words of every segment]
+    scales: bfloat16 [..., segments, PAGE]
+    mean:   bfloat16 [..., dim], the last axis empty when no mean is kept
+    """
+
+    codes: Tensor
+    scales: Tensor
+    mean: Tensor
+
+
+class Pool(NamedTuple):
+    """pages: int16 [pages, plan.page_words]. Any page can belong to any row."""
+
+    codebook: Codebook
+    pages: Tensor
+
+    @classmethod
+    def empty(cls, codebook: Codebook, page_count: int = 0) -> "Pool":
+        return cls(codebook, codebook.constants.new_zeros((page_count, codebook.plan.page_words), dtype=torch.int16))
+
+    def resized(self, page_count: int) -> "Pool":
+        """A copy of the first pages, with room for exactly `page_count`."""
+        return Pool(self.codebook, torch.nn.functional.pad(self.pages, (0, 0, 0, page_count - len(self.pages))))
+
+    def block(self, block: int) -> Blocks:
+        """A view of this block in every page."""
+        plan = self.codebook.plan
+        codec = plan.codec(block)
+        sizes = [codec.code_words, codec.scale_words, codec.mean_words]
+        codes, scales, mean = self.pages.narrow(1, plan.block_offsets[block], sum(sizes)).split(sizes, dim=1)
+        return Blocks(codes, scales.view(torch.bfloat16).unflatten(1, (-1, PAGE)), mean.view(torch.bfloat16))
+
+    def gather(self, blocks: Sequence[int], page_ids: Tensor) -> Blocks:
+        """A copy [blocks, pages, ...] of blocks that share a codec."""
+        fields = zip(*map(self.block, blocks), strict=True)
+        return Blocks(*(torch.stack([view[page_ids] for view in views]) for views in fields))
+
+    def scatter(self, blocks: Sequence[int], page_ids: Tensor, contents: Blocks) -> None:
+        """Undoes `gather`."""
+        for nth, block in enumerate(blocks):
+            for view, field in zip(self.block(block), contents, strict=True):
+                view[page_ids] = field[nth]
+
+
+def grown_capacity(capacity: int, needed: int) -> int:
+    """Growing by at least 1/32 keeps appends amortized, and the spare pages near 3%."""
+    return capacity if needed <= capacity else max(needed, capacity + capacity // 32)

@@ -1,0 +1,38 @@
+"""Small helpers for torch tensors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+
+
+@contextmanager
+def plain_tensors(device: torch.device) -> Iterator[None]:
+    """No autograd or autocast, and new tensors stay writable after the caller leaves inference mode."""
+    if torch.compiler.is_compiling():  # a graph cannot switch inference mode
+        yield
+        return
+    casting = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False) if casting else nullcontext(),
+    ):
+        yield
+
+
+def norms(vectors: Tensor) -> Tensor:
+    """Norms along the last axis, without the overflow of squaring."""
+    peak = vectors.abs().amax(-1).clamp_min(torch.finfo(vectors.dtype).tiny)
+    return torch.linalg.vector_norm(vectors / peak.unsqueeze(-1), dim=-1) * peak
+
+
+def with_unit_stride(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy of it, with its last axis contiguous."""
+    return tensor if tensor.stride(-1) == 1 or tensor.shape[-1] == 1 else tensor.contiguous()
+
+
+def largest_finite(dtype: torch.dtype) -> float:
+    """What float32 results are clamped to: quantization error can carry a finite fp16 element past the largest."""
+    return min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)

@@ -1,0 +1,69 @@
+"""Between coords and a block's codes and scales."""
+
+import torch
+from torch import Tensor
+
+from ..bitpack import pack_streams, unpack_streams
+from ..format import GROUPS, LANES, TRIALS, Codec, Fit, Segment
+from ..pool import Blocks
+from ..tensors import norms
+
+
+def nearest(values: Tensor, levels: Tensor) -> Tensor:
+    return torch.bucketize(values.contiguous(), (levels[1:] + levels[:-1]) / 2, right=True)
+
+
+def quantize(coords: Tensor, segment: Segment, levels: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes [..., channels] and scales [...] of coords [..., channels]."""
+    levels, norm = levels[: 1 << segment.width], norms(coords)
+    unit = (coords / norm.unsqueeze(-1)).nan_to_num(0.0)
+    if segment.fit is not Fit.UNBIASED:
+        return nearest(unit * segment.radius, levels), norm
+    trials = torch.stack([nearest(unit * (segment.radius * trial), levels) for trial in TRIALS])
+    chosen = levels[trials]
+    along, size = (chosen * unit).sum(-1), torch.linalg.vector_norm(chosen, dim=-1)
+    best = (along / size).argmax(0, keepdim=True)
+    divisor = along.gather(0, best)[0]
+    return trials.take_along_dim(best.unsqueeze(-1), 0)[0], norm / divisor.clamp_min(1e-6)
+
+
+def _segment_words(words: Tensor, codec: Codec, index: int) -> Tensor:
+    return words.narrow(-1, codec.first_word(index), codec.segments[index].words)
+
+
+def read_codes(words: Tensor, codec: Codec, index: int) -> Tensor:
+    """One segment's codes [..., PAGE, channels], from the blocks' words [..., words]."""
+    segment = codec.segments[index]
+    codes = unpack_streams(_segment_words(words, codec, index).unflatten(-1, (segment.width, -1)))
+    codes = codes.view(-1, 2, GROUPS, segment.channels // 2, LANES)  # block, half, group, stream, lane
+    return codes.permute(0, 2, 4, 1, 3).reshape(*words.shape[:-1], -1, segment.channels)
+
+
+def write_codes(words: Tensor, codec: Codec, index: int, codes: Tensor) -> None:
+    """Undoes `read_codes`."""
+    segment, target = codec.segments[index], _segment_words(words, codec, index)
+    codes = codes.reshape(-1, GROUPS, LANES, 2, segment.channels // 2)  # block, group, lane, half, stream
+    streams = codes.permute(0, 3, 1, 4, 2).flatten(3, 4).flatten(1, 2)
+    target.copy_(pack_streams(streams, segment.width).view(target.shape))
+
+
+def write_tokens(blocks: Blocks, codec: Codec, index: int, slot: int, codes: Tensor, scales: Tensor) -> None:
+    """Put codes [..., tokens, channels] and scales [..., tokens] into blocks [..., pages], from `slot` on.
+
+    Later slots get a zero scale: attention gives them no weight, but that would not cancel a stale NaN.
+    """
+    page_codes = read_codes(blocks.codes, codec, index)
+    page_codes.flatten(-3, -2).narrow(-2, slot, codes.shape[-2]).copy_(codes)
+    write_codes(blocks.codes, codec, index, page_codes)
+    target = blocks.scales[..., index, :]
+    page_scales = torch.cat([target.flatten(-2)[..., :slot], scales.to(target.dtype)], -1)
+    spare = target.shape[-2] * target.shape[-1] - page_scales.shape[-1]
+    target.copy_(torch.nn.functional.pad(page_scales, (0, spare)).view(target.shape))
+
+
+def decode(blocks: Blocks, codec: Codec, levels: Tensor) -> Tensor:
+    parts = [
+        levels[index][read_codes(blocks.codes, codec, index)] * blocks.scales[..., index, :, None]
+        for index in range(len(codec.segments))
+    ]
+    return torch.cat(parts, -1)

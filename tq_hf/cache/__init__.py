@@ -1,0 +1,1 @@
+"""The transformers adapter: a DynamicCache whose layers are stores."""

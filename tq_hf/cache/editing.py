@@ -1,0 +1,106 @@
+"""Making, resizing and cropping the stores of a cache, whose rows all have the same length.
+
+Page p of row r is page p · rows + r of the pool, so a pool grows at its end.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tq_kernels.format import PAGE
+from tq_kernels.pool import Codebook, Pool
+from tq_kernels.store import Count, Policy, Rows, Store
+from tq_kernels.tensors import plain_tensors
+
+
+def page_table(rows: int, width: int, device: torch.device) -> Tensor:
+    return torch.arange(width * rows, dtype=torch.int32, device=device).view(width, rows).T.contiguous()
+
+
+def empty(codebook: Codebook, policy: Policy, *, rows: int, sink_slots: int, dtype: torch.dtype) -> Store:
+    """With no pages, and one tail slot."""
+    device = codebook.constants.device
+    with plain_tensors(device):
+        state = Rows.empty(codebook.plan, page_table(rows, 0, device), sink_slots=sink_slots, tail_slots=1, dtype=dtype)
+        return Store(Pool.empty(codebook), state, policy)
+
+
+def exact_with_tail(store: Store, tail_slots: int) -> Tensor:
+    """A copy of `rows.exact` with this many tail slots, which must be enough for the tokens in them."""
+    packed = store.count(Count.PACKED)[:, None]
+    slots = torch.arange(store.sink_slots + tail_slots, device=store.device)
+    positions = packed + (slots - store.sink_slots - packed) % tail_slots
+    sources = torch.where(slots < store.sink_slots, slots, store.tail_slot(positions))
+    sources += torch.arange(store.row_count, device=store.device)[:, None] * store.rows.exact.shape[1]
+    return store.rows.exact.flatten(0, 1).index_select(0, sources.flatten()).unflatten(0, sources.shape)
+
+
+def with_tail(store: Store, tail_slots: int, dtype: torch.dtype | None = None) -> Store:
+    """Tokens added to the new store leave the old one's as they were, though the two share their pages."""
+    with plain_tensors(store.device):
+        rows = store.rows._replace(
+            counts=store.rows.counts.clone(),
+            sink_positions=store.rows.sink_positions.clone(),
+            exact=exact_with_tail(store, tail_slots).to(dtype or store.dtype),
+        )
+    return Store(store.pool, rows, store.policy)
+
+
+def with_pages(store: Store, table_width: int) -> Store:
+    """With a copy of each row's first pages, and room for exactly this many. It replaces the old store."""
+    with plain_tensors(store.device):
+        rows = store.rows._replace(page_table=page_table(store.row_count, table_width, store.device))
+        return Store(store.pool.resized(table_width * store.row_count), rows, store.policy)
+
+
+def mapped(store: Store, change: Callable[[Tensor], Tensor], codebook: Codebook | None = None) -> Store:
+    with plain_tensors(store.device):
+        pool = Pool(codebook or store.pool.codebook, change(store.pool.pages))
+        return Store(pool, Rows(*map(change, store.rows)), store.policy)
+
+
+def selected(store: Store, chosen: Tensor) -> Store:
+    """A copy of the chosen rows, which may repeat."""
+    with plain_tensors(store.device):
+        rows = Rows(*(tensor.index_select(0, chosen) for tensor in store.rows))
+        pages = store.pool.pages.index_select(0, rows.page_table.T.flatten())
+        rows = rows._replace(page_table=page_table(len(chosen), store.table_width, store.device))
+    return Store(Pool(store.pool.codebook, pages), rows, store.policy)
+
+
+def overwrite(target: Store, source: Store) -> None:
+    with plain_tensors(target.device):
+        target.pool.pages.copy_(source.pool.pages)
+        for own, other in zip(target.rows, source.rows, strict=True):
+            own.copy_(other)
+
+
+def clear(store: Store) -> None:
+    """Empty every row, in place."""
+    with plain_tensors(store.device):
+        fresh = Rows.empty(
+            store.plan, store.rows.page_table, sink_slots=store.sink_slots, tail_slots=0, dtype=store.dtype
+        )
+        for name, tensor in fresh._asdict().items():
+            if name not in ("exact", "page_table"):
+                getattr(store.rows, name).copy_(tensor)
+
+
+def crop(store: Store, *, length: int, packed: int, kept: int) -> None:
+    """Keep the first `kept` of `length` tokens, in place."""
+    rows = store.rows
+    with plain_tensors(store.device):
+        store.count(Count.LENGTH).fill_(kept)
+        rows.query_squares.mul_(kept / length)  # which queries went is not known, so all lose the same share
+        rows.query_counts.mul_(kept / length)
+        if kept >= packed:
+            return
+        store.count(Count.PACKED).fill_(kept)
+        rows.sink_positions.masked_fill_(rows.sink_positions >= kept, -1)
+        store.count(Count.SINKS).copy_((rows.sink_positions >= 0).sum(1))
+        # A row with a free sink slot has only padding left in its pages, so it can be fitted afresh.
+        store.count(Count.FITTED).mul_(store.count(Count.SINKS) == store.sink_slots)
+        if kept % PAGE:  # a dropped NaN must not linger
+            for block in range(len(store.plan.blocks)):
+                store.pool.block(block).scales[rows.page_table[:, kept // PAGE].long(), :, kept % PAGE :] = 0

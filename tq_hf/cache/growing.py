@@ -1,0 +1,99 @@
+"""The default layer, which takes memory as it needs it. It keeps its lengths on the host too, and so never waits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tq_kernels import operations
+from tq_kernels.calls import Observed
+from tq_kernels.format import KEYS, VALUES, page_count, round_up
+from tq_kernels.pool import grown_capacity
+from tq_kernels.store import Count, Store
+
+from . import editing
+from .layer import PackedLayer
+from .step import LayerStep
+
+_TAIL_STEP = 16
+
+
+class GrowingLayer(PackedLayer):
+    length = 0
+    packed = 0
+    is_fitted = False  # whether every row is known to be
+
+    def lengths(self) -> tuple[int, int]:
+        return self.length, self.packed
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+    def _first_visible(self) -> int:
+        return 0 if self.window is None else max(0, self.length - self.window + 1)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        start = self._first_visible()
+        return self.length + query_length - start, start
+
+    def adopt(self, store: Store, *, length: int, packed: int) -> None:
+        self._hold(store)
+        self.length, self.packed, self.is_fitted = length, packed, False
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if torch.compiler.is_compiling():
+            return _update_outside_graph(self, key_states, value_states)
+        return super().update(key_states, value_states)
+
+    def _append(self, keys: Tensor, values: Tensor) -> LayerStep:
+        store, start = self._prepare_for(keys, values), self._first_visible()
+        in_tail, dtype = self.length - self.packed, store.dtype
+        if keys.dtype != dtype or values.dtype != dtype:  # as concatenation would
+            dtype = torch.promote_types(dtype, torch.promote_types(keys.dtype, values.dtype))
+        needed = in_tail + keys.shape[2]
+        if needed > store.tail_slots or dtype != store.dtype:
+            tail_slots = round_up(needed, _TAIL_STEP) if in_tail else needed
+            store = self.store = editing.with_tail(store, tail_slots, dtype)
+        operations.append(self.backend, store, keys, values)
+        self.length += keys.shape[2]
+        return LayerStep(self, (keys, values), start=start, stop=self.length, length=self.length, packed=self.packed)
+
+    def needs_packing(self) -> bool:
+        return self.store is not None and (not self.is_fitted or self.store.policy.packable(self.length) > self.packed)
+
+    def _pack(self, store: Store, observed: Observed) -> None:
+        due = store.policy.packable(self.length)
+        if due <= self.packed:
+            if observed.query is not None and not self.is_fitted:
+                operations.pack(self.backend, store, observed)
+            return
+        if page_count(due) > store.table_width:
+            store = editing.with_pages(store, grown_capacity(store.table_width, page_count(due)))
+        operations.pack(self.backend, store, observed)
+        tail_slots = max(1, self.length - due)
+        self.store = editing.with_tail(store, tail_slots) if store.tail_slots > tail_slots + _TAIL_STEP else store
+        self.packed = due
+        if not self.is_fitted and store.row_count:
+            self.is_fitted = bool(store.count(Count.FITTED).all())
+            self._warn_if_noisy(store)
+
+    def _crop(self, store: Store, *, length: int, packed: int, kept: int) -> None:
+        """On a copy of what changes, so that earlier stand-ins keep their tokens."""
+        if kept < packed:
+            store = editing.mapped(editing.with_pages(store, page_count(kept)), Tensor.clone)
+            self.packed, self.is_fitted = kept, False
+        self.store = editing.with_tail(store, max(1, kept - self.packed))
+        editing.crop(self.store, length=length, packed=packed, kept=kept)
+        self.length = kept
+
+    def _clear(self) -> None:
+        self.store = None
+        self.length, self.packed, self.is_fitted = 0, 0, False
+
+
+@torch.compiler.disable(
+    reason="A growing TurboQuantCache cannot be part of a graph. Set max_cache_len to fix its size."
+)
+def _update_outside_graph(layer: GrowingLayer, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    step = layer.begin_step(keys, values)
+    return step.dense(KEYS), step.dense(VALUES)

@@ -1,0 +1,288 @@
+"""What a growing and a fixed compressed layer have in common."""
+
+import copy
+import weakref
+from abc import abstractmethod
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicLayer
+
+from tq_kernels import reading
+from tq_kernels.backend import Backend
+from tq_kernels.calls import Observed
+from tq_kernels.format import KEYS, VALUES
+from tq_kernels.selection import select_backend
+from tq_kernels.store import Policy, Store
+
+from . import editing
+from .compat import cropped_length
+from .lazy import stand_ins
+from .settings import Settings
+from .step import LayerStep
+
+_LOGIT_ERROR_LIMIT = 1.0  # an error this large changes attention weights by a factor of e
+_NO_GRADIENTS = (
+    "TurboQuantCache holds earlier tokens as constants, so gradients reach only the tokens of the current forward. "
+    "To train cached keys or values, as in prefix tuning, use DynamicCache. For inference, use torch.no_grad()."
+)
+
+
+class PackedLayer(DynamicLayer):
+    """Holds every token it is given. With a sliding window, attention is shown only those within it.
+
+    A step is `update`, attention, then `pack`. A step whose attention never comes is packed by `pack_unseen`.
+    """
+
+    backend: Backend
+
+    def __init__(self, settings: Settings, index: int, window: int | None) -> None:  # DynamicLayer's assigns `keys`
+        self.settings = settings
+        self.index = index
+        self.window = window
+        self.is_sliding = window is not None
+        self.store: Store | None = None
+        self.path = "unused"
+        self.is_unpacked = False  # between `update` and `pack`
+        self.had_gradients = False
+        self._latest_step: weakref.ref[LayerStep] | None = None
+
+    # What the two kinds do differently.
+
+    @abstractmethod
+    def lengths(self) -> tuple[int, int]:
+        """How many tokens each row has seen, and how many of those are packed."""
+
+    @abstractmethod
+    def adopt(self, store: Store, *, length: int, packed: int) -> None:
+        """Hold these tokens from now on. The store is no one else's."""
+
+    @abstractmethod
+    def needs_packing(self) -> bool: ...
+
+    @abstractmethod
+    def _append(self, keys: Tensor, values: Tensor) -> LayerStep: ...
+
+    @abstractmethod
+    def _pack(self, store: Store, observed: Observed) -> None: ...
+
+    @abstractmethod
+    def _crop(self, store: Store, *, length: int, packed: int, kept: int) -> None: ...
+
+    @abstractmethod
+    def _clear(self) -> None: ...
+
+    @property
+    def policy(self) -> Policy:
+        return self.settings.options.recipe.policy
+
+    # A step.
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        options, (batch, heads, _, key_dim) = self.settings.options, key_states.shape
+        plan = options.plan(self.index, heads, key_dim, value_states.shape[3])
+        store = editing.empty(
+            self.settings.codebook(plan, key_states.device),
+            self.policy,
+            rows=batch,
+            sink_slots=options.recipe.sinks,
+            dtype=torch.promote_types(key_states.dtype, value_states.dtype),
+        )
+        self.adopt(store, length=0, packed=0)
+
+    def _hold(self, store: Store) -> None:
+        self.backend = select_backend(self.settings.backend, store.device)
+        self.store = store
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        step = self.begin_step(key_states, value_states)
+        if self.settings.needs_plain_tensors:
+            return step.dense(KEYS), step.dense(VALUES)
+        return stand_ins(step, key_states, value_states, step.stop - step.start, step.store.dtype)
+
+    def begin_step(self, keys: Tensor, values: Tensor) -> LayerStep:
+        if keys.dim() != 4 or keys.shape[:-1] != values.shape[:-1] or keys.device != values.device:
+            raise ValueError(
+                f"Layer {self.index} needs keys and values of [batch, heads, tokens, dim] on one device that differ "
+                f"in dim at most, not {tuple(keys.shape)} and {tuple(values.shape)}. Leave it out with skip_layers."
+            )
+        self.pack_unseen()
+        step = self._append(keys, values)
+        self.is_unpacked = True
+        if not torch.compiler.is_compiling():
+            if self.had_gradients and torch.is_grad_enabled():
+                self.settings.warn_once(_NO_GRADIENTS)
+            self.had_gradients = self.had_gradients or keys.requires_grad or values.requires_grad
+            if (earlier := self._step_in_use()) is not None:
+                earlier.is_stale = True
+            self._latest_step = weakref.ref(step)
+        return step
+
+    def _step_in_use(self) -> LayerStep | None:
+        """The latest step, while someone holds its stand-ins."""
+        return None if self._latest_step is None else self._latest_step()
+
+    def pack(self, observed: Observed) -> None:
+        if self.is_unpacked and self.store is not None:
+            self.is_unpacked = False
+            self._pack(self.store, observed)
+
+    def pack_unseen(self) -> None:
+        """Pack now, without the queries and the padding that attention would have shown."""
+        if self.is_unpacked:
+            step = None if torch.compiler.is_compiling() else self._step_in_use()
+            if step is None:
+                self.pack(Observed())
+            else:
+                step.close(Observed())
+
+    def pack_abandoned(self) -> None:
+        """The same, but only if attention can no longer come. Looking at a cache must not change its results."""
+        if self._step_in_use() is None:
+            self.pack_unseen()
+
+    def _mismatch(self, store: Store, keys: Tensor, values: Tensor) -> str | None:
+        sizes = (
+            ("batch size", store.row_count, keys.shape[0]),
+            ("KV head count", store.heads, keys.shape[1]),
+            ("key size", store.key_dim, keys.shape[3]),
+            ("value size", store.value_dim, values.shape[3]),
+        )
+        for name, held, given in sizes:
+            if held != given:
+                cure = "For other inputs or another model, use a new cache."
+                if name == "batch size":
+                    cure = f"To expand a prefix for beams or samples, call batch_repeat_interleave. {cure}"
+                return f"Layer {self.index} of this cache holds {name} {held}, but was given {name} {given}. {cure}"
+        return None
+
+    def _prepare_for(self, keys: Tensor, values: Tensor) -> Store:
+        """A store that these tokens can be appended to, room aside."""
+        store = self.store
+        mismatch = None if store is None else self._mismatch(store, keys, values)
+        if store is None or ((mismatch or store.dtype != keys.dtype) and not self.lengths()[0]):
+            self.lazy_initialization(keys, values)
+        elif mismatch:
+            raise ValueError(mismatch)
+        elif store.device != keys.device:  # as after loading a cache for a model that is spread over devices
+            self.move(keys.device)
+        assert self.store is not None
+        return self.store
+
+    def _warn_if_noisy(self, store: Store) -> None:
+        error = float(store.rows.logit_variance.mean(1).sqrt().nan_to_num(0.0).max())
+        if error > _LOGIT_ERROR_LIMIT:
+            self.settings.warn_of_noise(self.index, error)
+
+    # The rest of a transformers layer.
+
+    @property
+    def is_initialized(self) -> bool:
+        return self.store is not None
+
+    @property
+    def device(self) -> torch.device:
+        if self.store is None:
+            raise AttributeError("An empty layer has no device.")
+        return self.store.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        if self.store is None:
+            raise AttributeError("An empty layer has no dtype.")
+        return self.store.dtype
+
+    def _read(self, side: int) -> Tensor | None:
+        self.pack_abandoned()
+        return None if self.store is None else reading.read(self.backend, self.store, side, 0, self.lengths()[0])
+
+    def _refuse_assignment(self, tokens: Tensor) -> NoReturn:
+        raise AttributeError(
+            "A TurboQuantCache layer's keys and values are decoded copies and cannot be assigned. "
+            "Use the cache's crop, reorder_cache, batch_select_indices or reset."
+        )
+
+    keys = property(lambda self: self._read(KEYS), _refuse_assignment)
+    values = property(lambda self: self._read(VALUES), _refuse_assignment)
+
+    def reset(self) -> None:
+        self.pack_unseen()
+        self._clear()
+        self.path, self.had_gradients = "unused", False
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if self.store is None or not int(tokens_to_remove):
+            return
+        self.pack_unseen()
+        store, (length, packed) = self.store, self.lengths()
+        kept = cropped_length(length, tokens_to_remove)
+        if kept < packed and not store.policy.packable(kept):
+            # A fresh cache would have packed nothing yet. The basis and the mean came from tokens that are going.
+            keys, values = (reading.read(self.backend, store, side, 0, kept) for side in (KEYS, VALUES))
+            self._clear()
+            self._append(keys, values)
+            self._pack(self.store, Observed())
+        elif kept < length:
+            self._crop(store, length=length, packed=packed, kept=kept)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.store is not None:
+            self.batch_select_indices(torch.arange(self.store.row_count, device="cpu").repeat_interleave(repeats))
+
+    def batch_select_indices(self, indices: Any) -> None:
+        self.pack_unseen()
+        if self.store is not None:
+            rows = torch.arange(self.store.row_count, device=self.device)
+            chosen = rows[indices.to(self.device) if isinstance(indices, Tensor) else indices].reshape(-1)
+            self._select(editing.selected(self.store, chosen))
+
+    def _select(self, selection: Store) -> None:
+        self._hold(selection)
+
+    def move(self, device: torch.device) -> None:
+        self.pack_unseen()
+        if self.store is not None and self.store.device != device:
+            length, packed = self.lengths()
+            codebook = self.settings.codebook(self.store.plan, device)
+            self.adopt(
+                editing.mapped(self.store, lambda tensor: tensor.to(device), codebook), length=length, packed=packed
+            )
+
+    def offload(self) -> NoReturn:
+        raise NotImplementedError("TurboQuantCache does not offload layers. Lower `bits` to make it smaller.")
+
+    prefetch = offload
+
+    # A store has one owner: every kind of copy gets its own.
+
+    def __copy__(self) -> "PackedLayer":
+        twin = type(self).__new__(type(self))
+        twin.__setstate__(self._state())
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PackedLayer":
+        twin = copy.copy(self)
+        twin.settings = copy.deepcopy(self.settings, memo)
+        return twin
+
+    def _state(self) -> dict[str, Any]:
+        self.pack_unseen()
+        state = {name: value for name, value in vars(self).items() if not isinstance(value, Store | Backend)}
+        if self.store is not None:
+            state["contents"] = (self.store.pool, self.store.rows, self.store.policy, self.lengths())
+        return state | {"store": None, "_latest_step": None}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # multiprocessing moves the tensors it is given into shared memory, so it must not be given the store's own.
+        return copy.copy(self)._state()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        contents = state.pop("contents", None)
+        self.__dict__.update(state)
+        if contents is not None:
+            pool, rows, policy, (length, packed) = contents
+            self.adopt(editing.mapped(Store(pool, rows, policy), Tensor.clone), length=length, packed=packed)

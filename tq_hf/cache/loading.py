@@ -1,0 +1,187 @@
+"""Filling a new cache's layers from a file."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tq_kernels.format import KEYS, PAGE, VALUES, page_count
+from tq_kernels.plan import plan_of
+from tq_kernels.pool import Codebook, Pool
+from tq_kernels.store import Count, Rows, Store
+
+from ..checks import require_integer
+from ..files.codecs import read_blocks, read_codec
+from ..files.container import OpenFile
+from . import editing
+from .layer import PackedLayer
+from .saving import kind_of, window_of
+
+_SIDE_NAMES = {KEYS: "keys", VALUES: "values"}
+
+
+class _Contents(NamedTuple):
+    """A packed layer's tensors, as the newest format version has them."""
+
+    pages: Tensor
+    sinks: Tensor
+    tail: Tensor
+    sink_positions: Tensor
+    order: Tensor
+    stretch: Tensor
+    fitted: Tensor
+    query_squares: Tensor
+    query_counts: Tensor
+
+
+def restore(file: OpenFile, layers: list[Any]) -> None:
+    entries = file.header["layers"]
+    for key, entry in entries.items():
+        layer, name = layers[require_integer("A layer's index", int(key), 0, len(layers) - 1)], f"layers.{key}"
+        if entry["kind"] != kind_of(layer):
+            raise ValueError(f"its layer {key} is {entry['kind']}, but this config makes it {kind_of(layer)}.")
+        if "packed" in entry:
+            _restore_packed(file, name, entry, layer)
+        if "length" in entry:
+            _restore_exact(file, name, entry, layer)
+        if "started" in entry:
+            _restore_recurrent(file, name, entry, layer)
+    length = max(
+        (entry.get("length", 0) + entry.get("packed", 0) + entry.get("recent", 0) for entry in entries.values()),
+        default=0,
+    )
+    for layer in layers:
+        if hasattr(layer, "cumulative_length_linear"):  # absent in transformers 5.17, so files do not hold it
+            layer.cumulative_length_linear.fill_(length)
+
+
+def _restore_packed(file: OpenFile, name: str, entry: dict[str, Any], layer: PackedLayer) -> None:
+    packed, recent = (require_integer(f"{name}'s {field}", entry[field], 0) for field in ("packed", "recent"))
+    policy, sink_slots = layer.policy, layer.settings.options.recipe.sinks
+    stored = [read_codec(file, number, centred=policy.granule == PAGE) for number in entry["codecs"]]
+    codecs = [codec for codec, _ in stored]
+    if file.version == 1:
+        plan = plan_of(codecs * file.tensor(f"{name}.keys.order", torch.int16, None, None, None).shape[1])
+    else:
+        plan = plan_of([codecs[require_integer("A block's codec", number, 0)] for number in entry["blocks"]], codecs)
+    codebook = layer.settings.codebook(plan, torch.empty(0, device=file.device).device, dict(stored))
+    read = _read_version_1 if file.version == 1 else _read_contents
+    contents = read(file, name, codebook, packed=packed, recent=recent, sink_slots=sink_slots)
+    _check(name, contents, key_dim=plan.codec(KEYS).dim, packed=packed)
+    if policy.packable(packed + recent) > packed or packed + recent > policy.max_length:
+        raise ValueError(f"{name} holds {packed} packed and {recent} recent tokens, which contradicts its options.")
+
+    row_count, table_width, _ = contents.pages.shape
+    table = editing.page_table(row_count, table_width, file.device)
+    rows = Rows.empty(plan, table, sink_slots=sink_slots, tail_slots=max(1, recent), dtype=contents.tail.dtype)
+    store = Store(Pool(codebook, contents.pages.transpose(0, 1).flatten(0, 1).contiguous()), rows, policy)
+    rows.exact[:, :sink_slots] = contents.sinks
+    rows.exact[:, store.tail_slot(torch.arange(packed, packed + recent, device=file.device))] = contents.tail
+    for field in ("sink_positions", "order", "stretch", "query_squares", "query_counts"):
+        getattr(rows, field).copy_(getattr(contents, field))
+    store.count(Count.LENGTH).fill_(packed + recent)
+    store.count(Count.PACKED).fill_(packed)
+    store.count(Count.SINKS).copy_((contents.sink_positions >= 0).sum(1))
+    store.count(Count.FITTED).copy_(contents.fitted)
+    layer.adopt(store, length=packed + recent, packed=packed)
+
+
+def _check(name: str, contents: _Contents, *, key_dim: int, packed: int) -> None:
+    for order in contents.order.tensor_split([key_dim], 2):
+        if not (order.sort().values == torch.arange(order.shape[2], device=order.device)).all():
+            raise ValueError(f"{name}.order is not a permutation of the channels.")
+    if not (contents.stretch.isfinite() & (contents.stretch > 0)).all():
+        raise ValueError(f"{name}.stretch is not positive and finite.")
+    positions = contents.sink_positions
+    has_gaps = (positions[:, :-1] < 0) & (positions[:, 1:] >= 0)
+    if ((positions < -1) | (positions >= packed)).any() or has_gaps.any():
+        raise ValueError(f"{name}.sink_positions contradicts the number of sinks or of packed tokens.")
+
+
+def _read_contents(
+    file: OpenFile, name: str, codebook: Codebook, *, packed: int, recent: int, sink_slots: int
+) -> _Contents:
+    plan = codebook.plan
+    heads, key_dim = len(plan.blocks) // 2, plan.codec(KEYS).dim
+    channels = key_dim + plan.codec(VALUES).dim
+    tail = file.tensor(f"{name}.tail", None, None, recent, heads, channels)
+    rows = len(tail)
+    return _Contents(
+        pages=file.tensor(f"{name}.pages", torch.int16, rows, page_count(packed), plan.page_words),
+        sinks=file.tensor(f"{name}.sinks", tail.dtype, rows, sink_slots, heads, channels),
+        tail=tail,
+        sink_positions=file.tensor(f"{name}.sink_positions", torch.int32, rows, sink_slots),
+        order=file.tensor(f"{name}.order", torch.int16, rows, heads, channels),
+        stretch=file.tensor(f"{name}.stretch", torch.float32, rows, heads, channels),
+        fitted=file.tensor(f"{name}.fitted", torch.bool, rows),
+        query_squares=file.tensor(f"{name}.query_squares", torch.float32, rows, heads, key_dim),
+        query_counts=file.tensor(f"{name}.query_counts", torch.float32, rows, heads),
+    )
+
+
+def _read_version_1(
+    file: OpenFile, name: str, codebook: Codebook, *, packed: int, recent: int, sink_slots: int
+) -> _Contents:
+    """Keys and values were apart, with heads before tokens. Sink slots came with the first page."""
+    plan, pages = codebook.plan, page_count(packed)
+    positions = file.tensor(f"{name}.sink_positions", torch.int32, None, None)
+    (rows, held_slots), heads, key_dim = positions.shape, len(plan.blocks) // 2, plan.codec(KEYS).dim
+    if held_slots not in (0, sink_slots):
+        raise ValueError(f"{name}.sink_positions contradicts the number of sinks or of packed tokens.")
+
+    def joined(field: str, dtype: torch.dtype | None, *lead: int) -> Tensor:
+        sides = [
+            file.tensor(f"{name}.{own}.{field}", dtype, *lead, plan.codec(side).dim)
+            for side, own in _SIDE_NAMES.items()
+        ]
+        return torch.cat(sides, -1)
+
+    sides = {
+        side: read_blocks(file, f"{name}.{own}", plan.codec(side), rows, heads, pages)
+        for side, own in _SIDE_NAMES.items()
+    }
+    pool = Pool.empty(codebook, rows * pages)
+    for block in range(len(plan.blocks)):
+        head, side = divmod(block, 2)
+        for target, source in zip(pool.block(block), sides[side], strict=True):
+            target.copy_(source[:, head].flatten(0, 1))
+    fitted, squares = torch.ones(rows, dtype=torch.bool), torch.zeros(rows, heads, key_dim)
+    counts = torch.zeros(rows)
+    if f"{name}.fitted" in file.tensors:
+        fitted = file.tensor(f"{name}.fitted", torch.bool, rows)
+        squares = file.tensor(f"{name}.query_squares", torch.float32, rows, heads, key_dim)
+        counts = file.tensor(f"{name}.query_count", torch.float32, rows)
+    sinks = joined("sinks", None, rows, heads, held_slots)
+    return _Contents(
+        pages=pool.pages.view(rows, pages, plan.page_words),
+        sinks=torch.nn.functional.pad(sinks, (0, 0, 0, sink_slots - held_slots)).transpose(1, 2),
+        tail=joined("tail", None, rows, heads, recent).transpose(1, 2),
+        sink_positions=torch.nn.functional.pad(positions, (0, sink_slots - held_slots), value=-1),
+        order=joined("order", torch.int16, rows, heads),
+        stretch=joined("stretch", torch.float32, rows, heads),
+        fitted=fitted,
+        query_squares=squares,
+        query_counts=counts[:, None].expand(rows, heads),
+    )
+
+
+def _restore_exact(file: OpenFile, name: str, entry: dict[str, Any], layer: Any) -> None:
+    length, window = require_integer(f"{name}'s length", entry["length"], 0), window_of(layer)
+    if entry["window"] != window:
+        raise ValueError(f"{name} has a sliding window of {entry['window']}, but this config has {window}.")
+    keys = file.tensor(f"{name}.keys", None, None, None, None if window else length, None)
+    if window and not min(length, window - 1) <= keys.shape[2] <= length:
+        raise ValueError(f"{name} holds {keys.shape[2]} tokens, which contradicts its length and window.")
+    layer.update(keys, file.tensor(f"{name}.values", None, *keys.shape[:3], None))
+    if window:
+        setattr(
+            layer, "cumulative_length_int" if hasattr(layer, "cumulative_length_int") else "cumulative_length", length
+        )
+
+
+def _restore_recurrent(file: OpenFile, name: str, entry: dict[str, Any], layer: Any) -> None:
+    for state, started in zip(range(layer.number_of_states), entry["started"], strict=True):
+        for kind, update in (("conv", layer.update_conv_state), ("recurrent", layer.update_recurrent_state)):
+            if (tensor := file.tensors.get(f"{name}.{kind}.{state}")) is not None:
+                update(tensor.to(file.device), state)
+        layer.has_previous_state[state] = bool(started)

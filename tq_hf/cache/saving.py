@@ -1,0 +1,97 @@
+"""Writing a cache's layers to a file. docs/file-format.md lists the fields."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin
+
+from tq_kernels.format import page_count
+from tq_kernels.store import Count
+
+from ..files.codecs import CodecWriter
+from ..files.container import FilePath, Format
+from .layer import PackedLayer
+
+FORMAT = Format("tq-hf cache", version=2)
+_KINDS = {
+    "packed": ("GrowingLayer", "FixedLayer"),
+    "full": ("DynamicLayer", "SkippedLayer", "StaticLayer"),
+    "sliding": ("DynamicSlidingWindowLayer", "StaticSlidingWindowLayer"),
+    "recurrent": ("LinearAttentionLayer",),
+    "recurrent+full": ("LinearAttentionAndFullAttentionLayer",),
+    "recurrent+sliding": ("LinearAttentionAndSlidingWindowAttentionLayer",),
+    "none": ("DummyLayer",),
+}
+Fields = tuple[dict[str, Any], dict[str, Tensor]]  # for the header, and tensors
+
+
+def kind_of(layer: Any) -> str:
+    for kind, classes in _KINDS.items():
+        if type(layer).__name__ in classes:
+            return kind
+    raise ValueError(f"A cache with a {type(layer).__name__} cannot be saved or loaded. Prefill it again instead.")
+
+
+def window_of(layer: Any) -> int | None:
+    """Of an uncompressed layer that drops its oldest tokens."""
+    return layer.max_cache_len if hasattr(layer, "cumulative_length_int") else getattr(layer, "sliding_window", None)
+
+
+def save(path: FilePath, layers: list[Any], header: dict[str, Any]) -> None:
+    codecs = CodecWriter()
+    entries: dict[str, dict[str, Any]] = {}
+    tensors: dict[str, Tensor] = {}
+    for index, layer in enumerate(layers):
+        kind, parts = kind_of(layer), []
+        if isinstance(layer, PackedLayer):
+            parts.append(_packed_fields(layer, codecs))
+        elif isinstance(layer, CacheLayerMixin):
+            parts.append(_exact_fields(layer))
+        if isinstance(layer, LinearAttentionCacheLayerMixin):
+            parts.append(_recurrent_fields(layer))
+        for entry, own_tensors in parts:
+            if entry:
+                entries.setdefault(str(index), {"kind": kind}).update(entry)
+                tensors |= {f"layers.{index}.{name}": tensor for name, tensor in own_tensors.items()}
+    FORMAT.write(path, header | {"layers": entries} | codecs.header(), tensors | codecs.tensors())
+
+
+def _packed_fields(layer: PackedLayer, codecs: CodecWriter) -> Fields:
+    layer.pack_unseen()
+    if layer.store is None:
+        return {}, {}
+    store, rows, (length, packed) = layer.store, layer.store.rows, layer.lengths()
+    entry = {"packed": packed, "recent": length - packed}
+    entry_codecs = {"codecs": codecs.numbers(store.pool.codebook), "blocks": store.plan.blocks}
+    return entry | entry_codecs, {
+        "pages": store.pool.pages[rows.page_table[:, : page_count(packed)].long()].cpu(),
+        "sinks": rows.exact[:, : store.sink_slots],
+        "tail": rows.exact[:, store.tail_slot(torch.arange(packed, length, device=store.device))],
+        "sink_positions": rows.sink_positions,
+        "order": rows.order,
+        "stretch": rows.stretch,
+        "fitted": store.count(Count.FITTED) != 0,
+        "query_squares": rows.query_squares,
+        "query_counts": rows.query_counts,
+    }
+
+
+def _exact_fields(layer: Any) -> Fields:
+    if not layer.is_initialized or layer.keys.dim() != 4:
+        return {}, {}
+    length = int(layer.get_seq_length())
+    return {"length": length, "window": window_of(layer)}, {
+        "keys": layer.keys[:, :, :length],
+        "values": layer.values[:, :, :length],
+    }
+
+
+def _recurrent_fields(layer: Any) -> Fields:
+    states, tensors = range(layer.number_of_states), {}
+    for state in states:
+        if layer.is_conv_states_initialized[state]:
+            tensors[f"conv.{state}"] = layer.conv_states[state][..., -layer.conv_kernel_size[state] :]
+        if layer.is_recurrent_states_initialized[state]:
+            tensors[f"recurrent.{state}"] = layer.recurrent_states[state]
+    return {"started": [bool(layer.has_previous_state[state]) for state in states]}, tensors

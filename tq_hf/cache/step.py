@@ -1,0 +1,108 @@
+"""One update of a layer, and the way its attention takes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tq_kernels import operations, registered
+from tq_kernels.calls import Attention, Observed
+from tq_kernels.format import KEYS, VALUES
+from tq_kernels.store import UNLIMITED, Store
+
+from .sdpa import AttentionCall
+
+_SLOW = (
+    "TurboQuantCache is decoding each layer for attention, which is right and stays small, but is slow. "
+    "The fused kernel needs attn_implementation='sdpa', a model that hands its cached keys and values straight to "
+    "attention, and under torch.compile a cache with max_cache_len."
+)
+
+
+class LayerStep:
+    """The stand-ins cover the positions `start` to `stop` - 1.
+
+    length: the layer's, new tokens included. None in a fixed cache's short steps, which must not depend on it.
+    packed: how many tokens are in pages, where the length is known
+    """
+
+    def __init__(
+        self,
+        layer: Any,
+        new: tuple[Tensor, Tensor],
+        *,
+        start: int,
+        stop: int,
+        length: int | None,
+        packed: int | None,
+    ) -> None:
+        self.layer = layer
+        self.store: Store = layer.store
+        self.new = new  # with their autograd graph
+        self.new_tokens = new[KEYS].shape[2]
+        self.start, self.stop, self.length, self.packed = start, stop, length, packed
+        self.filled = None if length is None else length - start
+        self.decoded: tuple[Tensor, Tensor] | None = None
+        self.is_decoded = False
+        self.is_open = True  # until the layer has been packed
+        self.is_stale = False  # once the layer has taken more tokens
+
+    def dense(self, side: int) -> Tensor:
+        if self.decoded is None:
+            self.layer.path = "dense"
+            if self.packed != 0 and not torch.compiler.is_compiling():
+                self.layer.settings.warn_once(_SLOW)
+            self.decoded, self.is_decoded = (self._read(KEYS, self.stop), self._read(VALUES, self.stop)), True
+            self.close(Observed())
+        return self.decoded[side]
+
+    def _read(self, side: int, stop: int) -> Tensor:
+        tokens = registered.read(self.layer.backend, self.store, side, self.start, stop)
+        if self.new[side].requires_grad and self.filled is not None:
+            tokens[:, :, self.filled - self.new_tokens : self.filled] = self.new[side]
+        return tokens
+
+    def attend(self, call: AttentionCall) -> Tensor:
+        if self.filled is not None and call.mask is not None:
+            call = call._replace(mask=call.mask[..., : self.filled])
+        inputs = (*self.new, call.query, call.mask)
+        differentiable = torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in inputs)
+        store = self.store
+        self.layer.path = "fused"
+        if self.length == self.new_tokens:
+            return call.over(*self.new)
+        if differentiable or call.dropout or call.is_causal or self.is_stale or call.query.dtype == torch.float64:
+            self.layer.path = "dense"
+            stop = self.stop if self.length is None else self.length
+            return call.over(self._read(KEYS, stop), self._read(VALUES, stop))
+        if self.packed == 0 and self.is_open and self.filled:  # so the tail has not wrapped around
+            tail = store.rows.exact.narrow(1, store.sink_slots + self.start, self.filled).transpose(1, 2)
+            return call.over(*tail.split([store.key_dim, store.value_dim], 3))
+        if not self.layer.backend.is_fused or operations.is_long(store, call.query):
+            self.layer.path = "chunked"
+        window = self.layer.window
+        attention = Attention(
+            scale=call.scale,
+            mask=call.mask,
+            mask_start=self.start,
+            lookback=UNLIMITED if window is None else min(UNLIMITED, window - 1 + self.new_tokens),
+        )
+        return registered.attend(self.layer.backend, store, call.query, attention)
+
+    def observe(self, call: AttentionCall) -> None:
+        observed = Observed()
+        if self.is_open and self.layer.needs_packing():
+            heeds_queries = self.layer.settings.options.recipe.heeds_queries
+            observed = Observed(
+                query=call.query_by_token(self.new_tokens) if heeds_queries else None,
+                scale=call.scale,
+                real=call.real_tokens(self.new_tokens),
+                real_start=self.start,
+            )
+        self.close(observed)
+
+    def close(self, observed: Observed) -> None:
+        if self.is_open:
+            self.is_open = False
+            self.layer.pack(observed)
+            self.store = self.layer.store  # layers that share this one's tokens attend to them as they are now held

@@ -1,0 +1,100 @@
+"""The table that `describe` returns."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from tq_kernels.format import KEYS, VALUES, Codec, Fit
+
+from ..memory import held_bytes, tensors
+from .layer import PackedLayer
+
+
+class LayerSummary(NamedTuple):
+    layer: int
+    attention: str  # fused, chunked, dense, unused or uncompressed
+    backend: str | None
+    packed: int | None  # tokens in pages
+    exact: int | None  # tokens after them
+    key_codes: tuple[str, ...]  # for each KV head
+    value_codes: tuple[str, ...]
+    nbytes: int
+    exact_nbytes: int  # the part of them that is in the model's own floats
+
+
+class Summary(str):
+    """Text that also shows as a table at a prompt or in a notebook."""
+
+    rows: tuple[LayerSummary, ...]
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _held_tokens(layer: Any) -> int | None:
+    """Of an uncompressed layer. A static one has more slots than tokens."""
+    keys = getattr(layer, "keys", None)
+    return min(keys.shape[2], int(layer.get_seq_length())) if isinstance(keys, Tensor) and keys.dim() == 4 else None
+
+
+def cached_values(layer: Any) -> int:
+    if isinstance(layer, PackedLayer):
+        return 0 if layer.store is None else layer.lengths()[0] * layer.store.rows.order.numel()
+    tokens = _held_tokens(layer)
+    return sum(side[:, :, :tokens].numel() for side in (layer.keys, layer.values)) if tokens else 0
+
+
+def summarize(layers: list[Any], nbytes: int, bits_per_value: float) -> Summary:
+    rows = tuple(_summarize_layer(index, layer) for index, layer in enumerate(layers))
+    cells = [
+        ("layer", "attention", "backend", "packed", "exact", "key codes", "value codes", "bytes"),
+        *map(_cells, rows),
+    ]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ["  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)) for line in cells]
+    lines.append(f"{nbytes:,} bytes with the shared rotations, {bits_per_value:.2f} bits a value")
+    summary = Summary("\n".join(lines))
+    summary.rows = rows
+    return summary
+
+
+def _summarize_layer(index: int, layer: Any) -> LayerSummary:
+    blank = LayerSummary(
+        index, "unused", backend=None, packed=0, exact=0, key_codes=(), value_codes=(), nbytes=0, exact_nbytes=0
+    )
+    if not isinstance(layer, PackedLayer):
+        floats = [tensor for tensor in tensors(layer) if tensor.is_floating_point()]
+        return blank._replace(
+            attention="uncompressed",
+            packed=None,
+            exact=_held_tokens(layer),
+            nbytes=held_bytes(layer),
+            exact_nbytes=held_bytes(floats),
+        )
+    if layer.store is None:
+        return blank
+    store, (length, packed) = layer.store, layer.lengths()
+    return blank._replace(
+        attention=layer.path,
+        backend=layer.backend.name,
+        packed=packed,
+        exact=length - packed,
+        key_codes=tuple(map(_codes, store.plan.head_codecs(KEYS))),
+        value_codes=tuple(map(_codes, store.plan.head_codecs(VALUES))),
+        nbytes=held_bytes([store.pool.pages, store.rows]),
+        exact_nbytes=held_bytes(store.rows.exact),
+    )
+
+
+def _codes(codec: Codec) -> str:
+    """Channels × bits of each segment."""
+    return " + ".join(
+        f"{segment.channels}x{segment.width}" + (" qjl" if segment.fit is Fit.RESIDUAL else "")
+        for segment in codec.segments
+    )
+
+
+def _cells(row: LayerSummary) -> tuple[str, ...]:
+    shown = (row.layer, row.attention, row.backend, row.packed, row.exact)
+    codes = (" | ".join(dict.fromkeys(side)) or "-" for side in (row.key_codes, row.value_codes))
+    return (*("-" if value is None else str(value) for value in shown), *codes, f"{row.nbytes:,}")

@@ -1,0 +1,1 @@
+"""Versioned safetensors files: written atomically, and checked before a kernel reads anything from them."""

@@ -1,0 +1,73 @@
+"""Codecs and their blocks in a file."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tq_kernels.format import PAGE, Codec, Fit, Segment, Tables, curve_levels
+from tq_kernels.pool import Blocks, Codebook
+
+from ..checks import require_integer
+from .container import OpenFile
+
+
+class CodecWriter:
+    """Stores each codec once."""
+
+    def __init__(self) -> None:
+        self.tables: dict[Codec, Tables] = {}
+
+    def numbers(self, codebook: Codebook) -> list[int]:
+        """The file's number for each codec of the codebook's plan."""
+        for codec in codebook.plan.codecs:
+            self.tables.setdefault(codec, codebook.tables(codec))
+        return [list(self.tables).index(codec) for codec in codebook.plan.codecs]
+
+    def header(self) -> dict[str, Any]:
+        return {"codecs": [codec.segments for codec in self.tables]}
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {
+            f"codecs.{number}.{name}": tensor
+            for number, tables in enumerate(self.tables.values())
+            for name, tensor in tables._asdict().items()
+        }
+
+
+def read_codec(file: OpenFile, number: int, centred: bool) -> tuple[Codec, Tables]:
+    name = f"codecs.{require_integer('The number of a codec', number, 0, len(file.header['codecs']) - 1)}"
+    segments = tuple(
+        Segment(
+            channels=require_integer("A segment's channels", channels, 2),
+            width=require_integer("A segment's width", width, 1, 8),
+            fit=Fit(fit),
+            curve=require_integer("A segment's curve", curve, 0, 8),
+            radius=float(radius),
+        )
+        for channels, width, fit, curve, radius in file.header["codecs"][number]
+    )
+    rotation = file.tensor(f"{name}.rotation", torch.float32, sum(segment.channels for segment in segments), None)
+    codec = Codec(segments, rotation.shape[1], centred)
+    levels = file.tensor(f"{name}.levels", torch.float32, len(segments), codec.level_count)
+    for index, (segment, own_levels) in enumerate(zip(segments, levels.cpu(), strict=True)):
+        table = own_levels[: 1 << segment.width]
+        on_curve = not segment.curve or torch.equal(table, curve_levels(segment.width, segment.curve))
+        fits = segment.channels == len(codec.ranks(index)) and codec.ranks(index).stop <= codec.dim
+        in_place = segment.fit is not Fit.RESIDUAL or index == len(segments) - 1
+        is_sound = segment.channels % 2 == 0 and 0 < segment.radius < math.inf and fits and in_place
+        if not is_sound or not on_curve or not (table.diff() > 0).all():
+            raise ValueError(f"{name} has a segment, {segment}, that is invalid or contradicts its levels.")
+    if not rotation.isfinite().all():
+        raise ValueError(f"{name}.rotation is not finite.")
+    return codec, Tables(levels, rotation)
+
+
+def read_blocks(file: OpenFile, name: str, codec: Codec, *lead: int) -> Blocks:
+    """Blocks that are stored a field at a time, with these leading axes."""
+    return Blocks(
+        codes=file.tensor(f"{name}.words", torch.int16, *lead, codec.code_words),
+        scales=file.tensor(f"{name}.scales", torch.bfloat16, *lead, len(codec.segments), PAGE),
+        mean=file.tensor(f"{name}.means", torch.bfloat16, *lead, codec.mean_words),
+    )

@@ -1,0 +1,98 @@
+"""The envelope that every file shares: its kind and version, a JSON header, tensors and a checksum."""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from tq_kernels.tensors import plain_tensors
+
+from ..checks import require_integer
+
+FilePath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class OpenFile:
+    """Raises ValueError for whatever does not fit together; `Format.reading` adds the file's name."""
+
+    version: int
+    header: dict[str, Any]
+    tensors: dict[str, Tensor]
+    device: torch.device
+
+    def tensor(self, name: str, dtype: torch.dtype | None, *shape: int | None) -> Tensor:
+        """A dtype of None is any floating one, and a size of None is any size."""
+        tensor = self.tensors[name]
+        sizes_agree = tensor.dim() == len(shape) and all(
+            want in (None, size) for want, size in zip(shape, tensor.shape, strict=True)
+        )
+        if not sizes_agree or not (tensor.dtype == dtype if dtype else tensor.is_floating_point()):
+            wanted = f"{dtype or 'floats'} {shape}"
+            raise ValueError(f"{name} is {tensor.dtype} {tuple(tensor.shape)}, but the other fields call for {wanted}.")
+        return tensor.to(self.device, copy=True)  # a copy outlives the mapped file
+
+
+@dataclass(frozen=True)
+class Format:
+    kind: str
+    version: int  # the newest, which is the one written
+
+    def write(self, path: FilePath, header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        target = Path(path).resolve()
+        if not target.parent.is_dir():
+            raise FileNotFoundError(f"Cannot write {path}: the folder {target.parent} does not exist.")
+        text = json.dumps(header)
+        tensors = {
+            name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+            for name, tensor in tensors.items()
+        }
+        metadata = {"format": self.kind, "version": str(self.version), "header": text, "sha256": _digest(text, tensors)}
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".tq-") as folder:
+            partial = Path(folder, "partial")
+            save_file(tensors, partial, metadata)
+            with partial.open("rb+") as written:
+                os.fsync(written.fileno())
+            partial.replace(target)
+
+    @contextmanager
+    def reading(self, path: FilePath, device: torch.device) -> Iterator[OpenFile]:
+        if not Path(path).is_file():
+            raise FileNotFoundError(f"Cannot load {path}: there is no such file.")
+        try:
+            with plain_tensors(device), safe_open(path, "pt") as file:
+                metadata = file.metadata() or {}
+                if metadata.get("format") != self.kind:
+                    raise ValueError(f"it is not a {self.kind} file.")
+                version = require_integer("Its format version", int(metadata["version"]), 1)
+                if version > self.version:
+                    raise ValueError(f"its format version is {version}, newer than {self.version}. Upgrade tq-hf.")
+                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+                yield OpenFile(version, json.loads(metadata["header"]), tensors, device)
+                # Last, so that a contradiction is reported as itself.
+                if _digest(metadata["header"], tensors) != metadata["sha256"]:
+                    raise ValueError("its contents do not match its checksum, so it is damaged.")
+        except SafetensorError as error:
+            raise ValueError(f"Cannot load {path}: it is truncated or not a safetensors file ({error}).") from None
+        except (KeyError, IndexError, TypeError, AttributeError) as error:
+            raise ValueError(f"Cannot load {path}: a field is missing or malformed ({error}).") from None
+        except ValueError as error:
+            raise ValueError(f"Cannot load {path}: {error}") from None
+
+
+def _digest(header: str, tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(header.encode())
+    for name in sorted(tensors):
+        if tensors[name].numel():
+            digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

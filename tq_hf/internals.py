@@ -1,0 +1,52 @@
+"""All that `tq_eval` uses beyond the public names. It is not a public API, and changes without notice."""
+
+from tq_kernels import operations
+from tq_kernels.bitpack import CODES_PER_STREAM, pack_streams, unpack_streams
+from tq_kernels.calls import Attention
+from tq_kernels.format import PAGE, Codec, Segment
+from tq_kernels.selection import select_backend
+from tq_kernels.torch_backend.codes import nearest
+
+from .cache.compat import CACHE_KEYWORD, cropped_length
+from .cache.layout import compressible_layers
+from .cache.lazy import StandIn, Step, stand_ins
+from .cache.sdpa import AttentionCall
+from .cache.summary import cached_values
+from .checks import MAX_DIM
+from .memory import held_bytes, tensors
+from .recipes.adaptive import AdaptiveRecipe
+from .recipes.recipe import Ceilings
+from .recipes.tables import curved_segment, haar_rotation
+
+__all__ = [  # noqa: RUF022 (grouped by use)
+    # Running a model against any cache, and counting bytes.
+    "CACHE_KEYWORD",
+    "cached_values",
+    "held_bytes",
+    "tensors",
+    # Baselines that stand where our layers do, and see the queries as they do.
+    "compressible_layers",
+    "cropped_length",
+    "AttentionCall",
+    "StandIn",
+    "Step",
+    "stand_ins",
+    # Baselines that rotate and pack bits.
+    "haar_rotation",
+    "nearest",
+    "CODES_PER_STREAM",
+    "pack_streams",
+    "unpack_streams",
+    "MAX_DIM",
+    # Ablations of the default recipe.
+    "AdaptiveRecipe",
+    "Ceilings",
+    "Codec",
+    "Segment",
+    "curved_segment",
+    # Timing a kernel alone.
+    "operations",
+    "Attention",
+    "select_backend",
+    "PAGE",
+]

@@ -1,0 +1,1 @@
+"""What to store: recipes, the codecs they choose, and those codecs' levels and rotations."""

@@ -1,0 +1,1 @@
+"""TurboQuant for plain vectors: the paper's quantizers, and the search index."""
