@@ -1,6 +1,7 @@
 """Prefill a document once, save its cache, and ask several questions of copies of it."""
 
 import copy
+import json
 import tempfile
 from pathlib import Path
 
@@ -23,14 +24,17 @@ with tempfile.TemporaryDirectory() as folder:
     cache = TurboQuantCache(model.config, bits=4)
     with torch.no_grad():
         model(document, cache=cache, logits_to_keep=1)
-    cache.save(path)
+    cache.save(path, metadata={"tokens": json.dumps(document[0].tolist())})
     print(f"Saved {cache.get_seq_length()} tokens in {path.stat().st_size:,} bytes.")
 
     prefix = TurboQuantCache.load(path, model.config, device=model.device)  # in this process or any other
 
 for start in ("\nAs stated above, the mayor is called", "\nAs stated above, the river is called"):
-    # `generate` takes the whole sequence, and skips the part that the cache holds.
     tokens = torch.cat([document, tokenizer(start, add_special_tokens=False, return_tensors="pt").input_ids], 1)
+    # `generate` skips as many tokens as the cache holds, and never checks that they are the same ones.
+    held = json.loads(prefix.metadata["tokens"])
+    if tokens[0, : len(held)].tolist() != held:
+        raise ValueError("The prompt does not begin with the saved tokens.")
     output = model.generate(
         tokens, attention_mask=torch.ones_like(tokens), cache=copy.deepcopy(prefix), max_new_tokens=3
     )

@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 from tq_hf import TurboQuantCache
 from tq_hf.cache.compat import CACHE_KEYWORD
@@ -37,6 +40,12 @@ def llama_config(dim=64, layers=1, heads=2, group=2, **fields):
 def tiny_model(config=None, seed=0, **options):
     torch.manual_seed(seed)
     return AutoModelForCausalLM.from_config(config or llama_config(layers=2), **options).eval()
+
+
+def digit_tokenizer():
+    core = Tokenizer(WordLevel({str(token): token for token in range(128)}))
+    core.pre_tokenizer = Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=core)
 
 
 def using(cache):

@@ -7,9 +7,10 @@ from torch import Tensor
 
 def held_bytes(root: object) -> int:
     """The whole storage of every tensor reachable through attributes and containers, each counted once."""
-    storages = {
-        (tensor.device, tensor.untyped_storage().data_ptr()): tensor.untyped_storage() for tensor in tensors(root)
-    }
+    storages = {}
+    for tensor in tensors(root):
+        storage = tensor.untyped_storage()
+        storages[tensor.device, storage._cdata if tensor.is_meta else storage.data_ptr()] = storage
     return sum(storage.nbytes() for storage in storages.values())
 
 

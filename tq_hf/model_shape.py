@@ -1,7 +1,9 @@
-"""The sizes by which a file knows its model."""
+"""How a file knows its model."""
 
+import json
 from typing import Any
 
+import torch.distributed
 from transformers import PreTrainedConfig
 
 
@@ -21,6 +23,23 @@ def model_shape(config: PreTrainedConfig) -> dict[str, Any]:
         "num_key_value_heads": field("num_key_value_heads") or heads,
         "head_dim": field("head_dim") or (hidden // heads if hidden and heads else None),
     }
+
+
+def rotary_settings(config: PreTrainedConfig) -> Any:
+    """Cached keys are already rotated, so they suit only these settings. As JSON would give them back."""
+    config = config.get_text_config(decoder=True)
+    settings = dict(vars(config).get("rope_parameters") or {})
+    if settings.get("rope_type") in ("dynamic", "yarn", "longrope"):
+        settings["max_position_embeddings"] = config.max_position_embeddings
+    return json.loads(json.dumps(settings))
+
+
+def tensor_parallel_rank(ranks: int) -> int | None:
+    """This process's place in a group of so many. Such groups are made of consecutive ranks."""
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if not is_distributed or torch.distributed.get_world_size() % ranks:
+        return None
+    return torch.distributed.get_rank() % ranks
 
 
 def require_same_model(stored: dict[str, Any], current: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 
+import torch
 from torch import Tensor
 
 from .calls import Attention, Observed, Spans
@@ -12,7 +13,13 @@ from .store import Store
 
 class Backend(ABC):
     name: str
-    is_fused = True  # whether `attend` is a kernel that reads the codes, and waits for nothing on the host
+
+    def try_out(self, device: torch.device) -> None:  # noqa: B027 (most back ends have nothing to try)
+        """Raise if this machine lacks something that the back end needs."""
+
+    def fuses(self, store: Store) -> bool:
+        """Whether the operations are kernels that read the codes, and wait for nothing on the host."""
+        return True
 
     @abstractmethod
     def append(self, store: Store, keys: Tensor, values: Tensor, spans: Spans | None) -> None:

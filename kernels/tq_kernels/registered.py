@@ -77,7 +77,7 @@ def _append(backend: Backend, store: Store, keys: Tensor, values: Tensor, rows: 
 def append(backend: Backend, store: Store, keys: Tensor, values: Tensor, spans: Spans | None = None) -> None:
     if not torch.compiler.is_compiling():
         return operations.append(backend, store, keys, values, spans)
-    operator = torch.ops.tq_hf.append if backend.is_fused and spans is None else torch.ops.tq_hf.append_on_host
+    operator = torch.ops.tq_hf.append if backend.fuses(store) and spans is None else torch.ops.tq_hf.append_on_host
     operator(*_flattened(backend, store), keys, values, *_listed(spans))
 
 
@@ -88,7 +88,7 @@ def _pack(backend: Backend, store: Store, rows: list[int], tokens: list[int], *o
 def pack(backend: Backend, store: Store, observed: Observed, spans: Spans | None = None) -> None:
     if not torch.compiler.is_compiling():
         return operations.pack(backend, store, observed, spans)
-    operator = torch.ops.tq_hf.pack if backend.is_fused and spans is None else torch.ops.tq_hf.pack_on_host
+    operator = torch.ops.tq_hf.pack if backend.fuses(store) and spans is None else torch.ops.tq_hf.pack_on_host
     operator(*_flattened(backend, store), *_listed(spans), *observed)
 
 
@@ -105,7 +105,7 @@ def _attend_fake(rows: Rows, query: Tensor, *rest: Any) -> Tensor:
 def attend(backend: Backend, store: Store, query: Tensor, attention: Attention, spans: Spans | None = None) -> Tensor:
     if not torch.compiler.is_compiling():
         return operations.attend(backend, store, query, attention, spans)
-    on_device = backend.is_fused and spans is None and not operations.is_long(store, query)
+    on_device = backend.fuses(store) and spans is None and not operations.is_long(store, query)
     operator = torch.ops.tq_hf.attend if on_device else torch.ops.tq_hf.attend_on_host
     return operator(*_flattened(backend, store), query, *_listed(spans), *attention)
 

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import warnings
 
 import torch
 
@@ -21,32 +22,44 @@ def require_backend(name: str) -> None:
         raise ValueError("backend='triton' needs a CUDA GPU, and none is available. Use backend='auto'.")
 
 
+def runs_on(name: str, device: torch.device) -> bool:
+    if name == "triton":
+        return _suits_triton(device) or _triton_is_interpreted()
+    return name != "numba" or device.type == "cpu"
+
+
 @functools.cache
 def select_backend(name: str, device: torch.device) -> Backend:
     require_backend(name)
+    if not runs_on(name, device):
+        needed = "the CPU" if name == "numba" else "an NVIDIA GPU of compute capability 8.0 or later"
+        raise ValueError(f"backend={name!r} runs on {needed}, but the tensors are on {device}. Use backend='auto'.")
     if name == "auto":
-        name = _fastest(device)
+        return _fastest(device)
     if name == "numba":
-        if device.type != "cpu":
-            raise ValueError(f"backend='numba' runs on the CPU, but the tensors are on {device}. Use backend='auto'.")
         from .numba_backend.backend import NumbaBackend
 
         return NumbaBackend()
     if name == "triton":
-        if not _suits_triton(device) and not _triton_is_interpreted():
-            raise ValueError(
-                f"backend='triton' needs an NVIDIA GPU of compute capability 8.0 or later, but the tensors are on "
-                f"{device}. Use backend='auto'."
-            )
         from .triton_backend.backend import TritonBackend
 
         return TritonBackend()
     return TorchBackend()
 
 
-def _fastest(device: torch.device) -> str:
+def _fastest(device: torch.device) -> Backend:
     name = "numba" if device.type == "cpu" else "triton" if _suits_triton(device) else "torch"
-    return name if importlib.util.find_spec(name) else "torch"
+    backend = select_backend(name if importlib.util.find_spec(name) else "torch", device)
+    try:
+        backend.try_out(device)
+    except Exception as error:  # a missing compiler, a failed one and a missing driver library share no class
+        warnings.warn(
+            f"Triton cannot build its kernels here ({type(error).__name__}: {error}), so TurboQuantCache uses its slow "
+            "torch back end. Install a C compiler and Python's headers, as with `apt install gcc python3-dev`.",
+            stacklevel=2,
+        )
+        return select_backend("torch", device)
+    return backend
 
 
 def _suits_triton(device: torch.device) -> bool:

@@ -11,6 +11,7 @@ from .plan import Entry, Plan
 from .pool import Pool
 
 UNLIMITED = (1 << 31) - 1
+ITEM_ALIGNMENT = 16  # in elements
 EXACT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -81,6 +82,12 @@ class Rows(NamedTuple):
         )
 
 
+def _is_spaced(tensor: Tensor) -> bool:
+    """Whether whole, aligned items lie at even distances, as when a serving engine interleaves its layers."""
+    aligned = tensor.stride(0) % ITEM_ALIGNMENT == 0 and tensor.storage_offset() % ITEM_ALIGNMENT == 0
+    return aligned and tensor[0].is_contiguous() and tensor.stride(0) >= tensor[0].numel()
+
+
 class Store:
     """Operations write into a store's tensors. Nothing rebinds them: another size is another store."""
 
@@ -97,6 +104,7 @@ class Store:
         self.sink_slots = rows.sink_positions.shape[-1]
         self.tail_slots = slots - self.sink_slots
         self.table_width = rows.page_table.shape[-1]
+        self.page_stride, self.row_stride = pool.pages.stride(0), rows.exact.stride(0)  # in elements
         self.launch_arguments: dict[str, Any] = {}  # each back end's view of this store, made on first use
         if not torch.compiler.is_compiling():  # there, each operation makes and checks the store when it runs
             self._check()
@@ -139,7 +147,7 @@ class Store:
                     f"A store's {name} must be {dtype} {tuple(shape)} on {self.device}, "
                     f"not {tensor.dtype} {tuple(tensor.shape)} on {tensor.device}."
                 )
-            if not tensor.is_contiguous():
+            if not tensor.is_contiguous() and not (name in ("pages", "exact") and _is_spaced(tensor)):
                 raise ValueError(f"A store's {name} must be contiguous, not a slice of a larger buffer.")
         if self.dtype not in EXACT_DTYPES or self.tail_slots < 1:
             raise ValueError(f"A store needs a tail of floats, not {self.tail_slots} slots of {self.dtype}.")

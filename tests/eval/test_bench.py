@@ -43,8 +43,8 @@ def test_a_wrong_kernel_is_not_timed(wrong):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the figures are for the CPU's block sizes")
-@pytest.mark.parametrize(("new_tokens", "dense_layers"), [(1, 0.05), (256, 1.2)])
-def test_a_step_takes_little_memory_and_a_long_chunk_one_dense_layer(new_tokens, dense_layers):
+@pytest.mark.parametrize(("new_tokens", "dense_layers"), [(1, 0.05), (256, 0.25)])
+def test_a_step_takes_little_memory_and_a_long_turn_no_dense_layer(new_tokens, dense_layers):
     """A matrix of attention weights for the chunk would be four dense layers."""
     _, keys, values = random_tokens(llama_8b(1), (1, 16384))
     chunk, query = torch.randn(2, 1, 8, new_tokens, 128), torch.randn(1, 32, new_tokens, 128)

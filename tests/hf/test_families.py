@@ -1,55 +1,20 @@
-"""One tiny random model a family. docs/compatibility.md states the paths that are asserted here."""
+"""Each family against DynamicCache."""
+
+import inspect
 
 import pytest
 import torch
 import transformers
 from transformers import AutoModelForImageTextToText, DynamicCache
 
+from families import BASE, FAMILIES, tiny_family
 from helpers import packed_tokens, relative_error, tiny_model, using
 from tq_hf import TurboQuantCache
 
-BASE = {
-    **{"hidden_size": 64, "intermediate_size": 64, "vocab_size": 128, "num_hidden_layers": 2, "head_dim": 32},
-    **{"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 1024, "initializer_range": 0.1},
-    **{"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None},
-}
-MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 16}
-EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
-LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
-LATENT = {"kv_lora_rank": 64, "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
-SHARED = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": MIXED["layer_types"] * 2}
-PER_LAYER = {"vocab_size_per_layer_input": 128, "hidden_size_per_layer_input": 8}
-
-# name -> model type, its own fields, and each cached layer's path
-FAMILIES = {
-    "llama": ("llama", {}, "fused fused"),
-    "mistral": ("mistral", {"sliding_window": None}, "fused fused"),
-    "ministral": ("ministral", {"sliding_window": 256}, "fused fused"),
-    "ministral-2410": ("mistral", {"sliding_window": 256}, "fused fused"),
-    "qwen2": ("qwen2", {}, "fused fused"),
-    "qwen3": ("qwen3", {}, "fused fused"),
-    "phi": ("phi", {}, "fused fused"),
-    "phi3": ("phi3", {}, "fused fused"),
-    "gpt2": ("gpt2", {}, "fused fused"),
-    "gemma": ("gemma", {}, "fused fused"),
-    "gemma2": ("gemma2", MIXED | {"attn_implementation": "eager"}, "uncompressed dense"),
-    "gemma3": ("gemma3_text", MIXED, "uncompressed fused"),
-    "gemma4": ("gemma4_text", MIXED | SHARED | PER_LAYER | {"global_head_dim": 64}, "uncompressed fused"),
-    "gpt-oss": ("gpt_oss", MIXED | {"num_local_experts": 2, "num_experts_per_tok": 2}, "uncompressed dense"),
-    "qwen3-next": (
-        "qwen3_next",
-        EXPERTS | LINEAR | {"layer_types": ["linear_attention", "full_attention"], "num_experts": 2},
-        "uncompressed fused",
-    ),
-    "deepseek-v3": ("deepseek_v3", LATENT | {"num_key_value_heads": 4, "head_dim": 16}, "dense dense"),
-    "llava": ("llava", {}, "fused fused"),
-}
-
 
 def build(family):
-    model_type, fields, _ = FAMILIES[family]
     if family != "llava":
-        return tiny_model(transformers.AutoConfig.for_model(model_type, **(BASE | fields))), {}
+        return tiny_family(family), {}
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.LlavaConfig(
         vision_config=vision | {"image_size": 16, "patch_size": 8}, text_config=dict(BASE), image_token_index=127
@@ -95,3 +60,37 @@ def test_logits_paths_files_reset_and_beams(family, tmp_path):
         for one in (TurboQuantCache(model.config, bits=8), DynamicCache(config=model.config))
     )
     assert relative_error(own, expected) < tolerance
+
+
+@pytest.mark.filterwarnings("ignore:TurboQuantCache is decoding")
+@pytest.mark.parametrize("family", ["llama", "gemma4", "qwen3-next", "deepseek-v3", "gpt-oss"])
+@pytest.mark.parametrize("max_cache_len", [None, 900])
+def test_the_estimate_is_within_5_percent(family, max_cache_len):
+    model, options = tiny_family(family), {"bits": 3.5, "max_cache_len": max_cache_len}
+    cache = TurboQuantCache(model.config, **options)
+    run(model, cache, torch.randint(1, 127, (2, 800)), 0, [799, 800])
+    assert TurboQuantCache.estimate(model.config, 800, batch_size=2, **options) == pytest.approx(cache.nbytes, rel=0.05)
+
+
+@pytest.mark.parametrize("options", [{}, {"max_cache_len": 200}, {"skip_layers": [0]}], ids=str)
+def test_a_window_that_the_mask_does_not_enforce(options):
+    """Moshi leaves its sliding window to the cache."""
+    fields = BASE | {"sliding_window": 64, "max_position_embeddings": 256, "ffn_dim": 64}
+    model, tokens = tiny_model(transformers.MoshiConfig(**fields)), torch.randint(1, 127, (1, 150))
+    caches = TurboQuantCache(model.config, bits=8, recipe="paper", **options), DynamicCache(config=model.config)
+    own, expected = (run(model, cache, tokens, 0, [40, 140, 141, 145, 150]) for cache in caches)
+    assert 0 < relative_error(own, expected) < 0.03
+
+
+@pytest.mark.filterwarnings("ignore:TurboQuantCache will compress nothing")
+def test_a_saved_mamba_cache_gives_the_same_tokens(tmp_path):
+    config = transformers.MambaConfig(hidden_size=32, num_hidden_layers=2, vocab_size=128, eos_token_id=None)
+    model, cache, tokens = tiny_model(config), TurboQuantCache(config), torch.randint(1, 127, (1, 31))
+    keyword = "cache_params" if "cache_params" in inspect.signature(model.forward).parameters else "cache"
+    with torch.no_grad():
+        model(tokens[:, :30], use_cache=True, **{keyword: cache})
+        cache.save(tmp_path / "cache")
+        loaded = TurboQuantCache.load(tmp_path / "cache", config)
+        if hasattr(loaded.layers[0], "cumulative_length_linear"):
+            assert loaded.get_seq_length() == 30
+        assert torch.equal(*(model(tokens[:, 30:], use_cache=True, **{keyword: one}).logits for one in (loaded, cache)))

@@ -5,13 +5,10 @@ import warnings
 
 import pytest
 import torch
-from tokenizers import Tokenizer
-from tokenizers.models import WordLevel
-from tokenizers.pre_tokenizers import Whitespace
-from transformers import DynamicCache, MistralConfig, PreTrainedTokenizerFast, pipeline
+from transformers import DynamicCache, MistralConfig, pipeline
 
 import tq_kernels.reading
-from helpers import llama_config, packed_tokens, relative_error, tiny_model, using
+from helpers import digit_tokenizer, llama_config, packed_tokens, relative_error, tiny_model, using
 from tq_hf import TurboQuantCache
 
 CLOSE = 0.03
@@ -136,11 +133,7 @@ def test_what_is_under_the_padding_does_not_matter(model):
 
 
 def test_pipeline(model):
-    core = Tokenizer(WordLevel({str(token): token for token in range(128)}))
-    core.pre_tokenizer = Whitespace()
-    generator = pipeline(
-        "text-generation", model, tokenizer=PreTrainedTokenizerFast(tokenizer_object=core), device="cpu"
-    )
+    generator = pipeline("text-generation", model, tokenizer=digit_tokenizer(), device="cpu")
     cache, text = TurboQuantCache(model.config, bits=8), " ".join(map(str, prompt()["input_ids"][0].tolist()))
     options = {"max_new_tokens": 5, "do_sample": False}
     assert generator(text, **options, **using(cache)) == generator(text, **options)

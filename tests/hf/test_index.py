@@ -1,3 +1,6 @@
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -88,8 +91,9 @@ def test_bad_input_leaves_the_index_unchanged(vectors, ids, message):
     assert index.search(np.array([3, 2, 1, 0, 0, 0, 0, 0]), 4)[1].tolist() == [[0, 1, 2, -1]]
 
 
-def test_the_version_1_file_opens():
-    index, vectors = VectorIndex.load(FIXTURES / "index-v1.safetensors"), waves(150, 16)
+@pytest.mark.parametrize(("version", "mean"), [(1, 0.0), (2, 1.0)])
+def test_released_files_open(version, mean):
+    index, vectors = VectorIndex.load(FIXTURES / f"index-v{version}.safetensors"), waves(150, 16) + mean
     scores, ids = index.search(vectors[:5], 150)
     assert 0 < relative_error(scores, cosines(vectors[:5], vectors).gather(1, ids - 1000)) < 0.05
 
@@ -98,3 +102,43 @@ def test_a_cache_file_is_not_an_index(tmp_path):
     filled(*torch.randn(2, 1, 1, 10, 64)).save(tmp_path / "cache")
     with pytest.raises(ValueError, match="not a tq-hf index file"):
         VectorIndex.load(tmp_path / "cache")
+
+
+def test_threads_share_an_index():
+    vectors, index = torch.randn(400, 32), VectorIndex(32, 8)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda number: index.add(vectors[number], [number]), range(400)))
+    assert copy.deepcopy(index).search(vectors, 1)[1].flatten().tolist() == list(range(400))
+
+
+def test_checking_new_ids_does_not_read_the_old_ones(monkeypatch):
+    ids, index = torch.randperm(3000), VectorIndex(8)
+    index.add(torch.randn(2000, 8), ids[:2000])
+    index.add(torch.randn(8), ids[2000:2001])
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "isin", None)
+        index._ids[:2001] = -7
+        for part in ids[2001:].split(37):
+            index.add(torch.randn(len(part), 8), part)
+        for taken in ids[::499]:
+            with pytest.raises(ValueError, match=f"Duplicate id {taken}"):
+                index.add(torch.randn(8), taken)
+    assert len(index._known_ids.runs) < 8
+    assert index.remove(ids[-1:]) == 1
+    index.add(torch.randn(8), ids[-1:])
+
+
+@pytest.mark.parametrize("batch", [3000, 7])
+@pytest.mark.parametrize("bits", [2, 4])
+def test_a_large_shared_mean_costs_no_recall(bits, batch, tmp_path):
+    plain, recalls = torch.randn(3000, 128), []
+    for vectors in (plain, plain + 2 * torch.randn(128)):  # unrelated ones then have a cosine of 0.8
+        index = VectorIndex(128, bits)
+        for part in vectors.split(batch):
+            index.add(part)
+        index.remove(range(1000, 1500))
+        index.save(tmp_path / "index")
+        found = VectorIndex.load(tmp_path / "index").search(vectors[1000:1500], 10)[1]
+        exact = cosines(vectors[1000:1500], vectors).index_fill(1, torch.arange(1000, 1500), -1).topk(10).indices
+        recalls.append(float((found[:, :, None] == exact[:, None]).any(2).float().mean()))
+    assert recalls[1] > recalls[0] - 0.03

@@ -1,6 +1,8 @@
-"""Saved caches. The files in tests/fixtures were written at format version 1, and must open in every later release."""
+"""Saved caches. The files in tests/fixtures must open in every later release."""
 
 import json
+import os
+import stat
 
 import pytest
 import torch
@@ -53,9 +55,9 @@ def test_a_loaded_cache_goes_on_as_the_saved_one_does(tmp_path, recipe, length):
     assert torch.equal(loaded.layers[0].values, cache.layers[0].values)
 
 
-@pytest.mark.parametrize("recipe", ["adaptive", "paper-prod"])
-def test_version_1_files_open(recipe):
-    cache = TurboQuantCache.load(FIXTURES / f"cache-v1-{recipe}.safetensors", llama_config(16, layers=2, heads=1))
+@pytest.mark.parametrize("name", ["v1-adaptive", "v1-paper-prod", "v2-adaptive"])
+def test_released_files_open(name):
+    cache = TurboQuantCache.load(FIXTURES / f"cache-{name}.safetensors", llama_config(16, layers=2, heads=1))
     keys, values = waves(2, 1, 1, 140, 16)
     assert cache.get_seq_length() == 140
     assert 0 < relative_error(cache.layers[0].keys, keys) < 0.08
@@ -104,6 +106,52 @@ def test_a_truncated_file_is_refused(saved, kept):
 def test_another_model_is_refused(saved):
     with pytest.raises(ValueError, match="head_dim=64, but this config has 32"):
         TurboQuantCache.load(saved, llama_config(32))
+
+
+def test_other_rotary_settings_are_refused(saved):
+    with pytest.raises(ValueError, match=r"rope_parameters=.*10000.*but this config has.*500000"):
+        TurboQuantCache.load(saved, llama_config(rope_parameters={"rope_type": "default", "rope_theta": 500000.0}))
+
+
+def test_metadata_travels_and_the_back_end_is_chosen_on_load(saved):
+    cache = TurboQuantCache.load(saved, llama_config())
+    assert cache.metadata == {}
+    cache.save(saved, metadata={"tokens": "1 2 3", "format": "mine"})
+    loaded = TurboQuantCache.load(saved, llama_config(), backend="torch")
+    assert (loaded.metadata, loaded.describe().rows[0].backend) == ({"tokens": "1 2 3", "format": "mine"}, "torch")
+    with pytest.raises(ValueError, match="strings to strings"):
+        cache.save(saved, metadata={"tokens": [1, 2, 3]})
+
+
+def test_a_cache_interrupted_between_two_layers_is_not_saved(tmp_path):
+    cache = TurboQuantCache(llama_config(layers=2))
+    feed(cache, *torch.randn(2, 1, 2, 300, 64))
+    with pytest.raises(ValueError, match=r"different numbers of tokens \(0, 300\)"):
+        cache.save(tmp_path / "cache")
+
+
+def test_a_new_file_follows_the_umask_and_an_old_one_keeps_its_mode(tmp_path):
+    cache, path, umask = TurboQuantCache(llama_config()), tmp_path / "cache", os.umask(0o027)
+    try:
+        cache.save(path)
+    finally:
+        os.umask(umask)
+    assert stat.S_IMODE(path.stat().st_mode) == 0o640
+    path.chmod(0o664)
+    cache.save(path)
+    assert stat.S_IMODE(path.stat().st_mode) == 0o664
+
+
+def test_a_write_that_runs_out_of_room_names_the_file(saved):
+    """A limit on the size of files fails the same write as a full disk does."""
+    resource = pytest.importorskip("resource")
+    cache, limits = TurboQuantCache.load(saved, llama_config()), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=str(saved)):
+            cache.save(saved)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):

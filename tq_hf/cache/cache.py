@@ -1,8 +1,9 @@
 """The public cache."""
 
+import dataclasses
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,11 +15,13 @@ from tq_kernels.selection import require_backend
 
 from ..checks import require_integer
 from ..memory import held_bytes
-from ..model_shape import model_shape, require_same_model
+from ..model_shape import model_shape, require_same_model, rotary_settings, tensor_parallel_rank
+from ..profiles.profile import Profile, allocation_of, fields_of, profile_in, require_its_model
+from ..recipes.adaptive import AdaptiveRecipe
 from ..recipes.options import MAX_TOKENS, Options
-from . import loading, saving
+from . import estimating, loading, saving
 from .layer import PackedLayer
-from .layout import SkippedLayer, build_layers, checked_skips
+from .layout import SkippedLayer, build_layers, checked_skips, move_uncompressed
 from .settings import Settings
 from .summary import Summary, cached_values, summarize
 
@@ -36,6 +39,7 @@ class TurboQuantCache(DynamicCache):
         backend: "auto", "triton", "numba" or "torch".
         seed: seed of the rotations.
         max_cache_len: a fixed size in tokens, as in StaticCache: allocated once, compilable, reusable after `reset`.
+        profile: a Profile or its file. Heads then get different widths, and `bits` is the ceiling on their average.
     """
 
     def __init__(
@@ -52,6 +56,7 @@ class TurboQuantCache(DynamicCache):
         backend: str = "auto",
         seed: int = 0,
         max_cache_len: int | None = None,
+        profile: Profile | str | os.PathLike[str] | None = None,
     ) -> None:
         options = Options.checked(
             bits=bits, key_bits=key_bits, value_bits=value_bits, recipe=recipe, window=window, sinks=sinks, seed=seed
@@ -62,9 +67,15 @@ class TurboQuantCache(DynamicCache):
         _require_decoder(config)
         super().__init__(config=config)
         text_config = config.get_text_config(decoder=True)
-        self._settings = Settings(options, backend, text_config._attn_implementation == "flex_attention")
+        self.metadata: dict[str, str] = {}
         self._model_shape = model_shape(config)
+        self._rotary_settings = rotary_settings(config)
         self._skipped = checked_skips(skip_layers, len(self.layers))
+        self._profile = None if profile is None else _checked_profile(profile, config, options)
+        if self._profile is not None:
+            allocation = allocation_of(self._profile, options.ceilings.bits, tuple(self._skipped))
+            options = dataclasses.replace(options, allocation=allocation)
+        self._settings = Settings(options, backend, text_config._attn_implementation == "flex_attention")
         self._max_cache_len = max_cache_len
         self._latest_layer = len(self.layers) - 1
         self.layers: list[Any] = build_layers(self.layers, config, self._settings, self._skipped, max_cache_len)
@@ -95,6 +106,7 @@ class TurboQuantCache(DynamicCache):
 
     def reset(self) -> None:
         super().reset()
+        self.metadata = {}
         for layer in self.layers:
             if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer, SkippedLayer):  # 5.17 keeps their length
                 layer.keys = layer.values = None
@@ -118,27 +130,100 @@ class TurboQuantCache(DynamicCache):
 
         Its `rows` attribute has the same as data.
         """
-        return summarize(self.layers, self.nbytes, self.bits_per_value)
+        return summarize(self.layers, self._settings.options.allocation, self.nbytes, self.bits_per_value)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one safetensors file. An existing file is replaced only once the new one is complete."""
+    @classmethod
+    def estimate(
+        cls,
+        config: PreTrainedConfig,
+        tokens: int,
+        *,
+        batch_size: int = 1,
+        dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> int:
+        """The `nbytes` of a cache with these options and so many tokens a row. It needs no weights.
+
+        dtype is the model's: by default the config's, or else float32.
+        """
+        cache = cls(config, **options | {"backend": "auto"})
+        tokens = require_integer("tokens", tokens, 1, cache._max_cache_len or MAX_TOKENS)
+        batch_size = require_integer("batch_size", batch_size, 1)
+        estimating.fill_on_meta_device(cache.layers, config, tokens=tokens, batch_size=batch_size, dtype=dtype)
+        return cache.nbytes
+
+    def to(self, device: str | torch.device) -> "TurboQuantCache":
+        """Move the cache, as to park a conversation in host memory, and return it."""
+        if isinstance(device, torch.dtype):
+            raise TypeError("TurboQuantCache.to takes a device. Its exact tokens keep the model's dtype.")
+        device = torch.empty(0, device=device).device  # "cuda" gets its index
+        for layer in self.layers:
+            if isinstance(layer, PackedLayer):
+                layer.move(device)
+            else:
+                move_uncompressed(layer, device)
+        self._settings.keep_only(device)
+        return self
+
+    def save(self, path: str | os.PathLike[str], metadata: Mapping[str, str] | None = None) -> None:
+        """Write one safetensors file. An existing file is replaced only once the new one is complete.
+
+        metadata: strings of yours, which `load` gives back as `cache.metadata`. By default, this cache's own.
+        """
         header = {
             "options": self._settings.options.arguments() | {"max_cache_len": self._max_cache_len},
             "skip_layers": self._skipped,
             "model": self._model_shape,
+            "rotary": self._rotary_settings,
+            "shard": self._shard(),
+            "metadata": _checked_metadata(self.metadata if metadata is None else metadata),
         }
-        saving.save(path, self.layers, header)
+        profile_header, profile_tensors = ({}, {}) if self._profile is None else fields_of(self._profile)
+        saving.save(path, self.layers, header | profile_header, profile_tensors)
+
+    def _shard(self) -> dict[str, int] | None:
+        """Under tensor parallelism, a rank holds a share of each layer's heads."""
+        heads = max((layer.store.heads for layer in self._packed_layers() if layer.store), default=0)
+        ranks = (self._model_shape["num_key_value_heads"] or 0) // heads if heads else 0
+        rank = tensor_parallel_rank(ranks) if ranks > 1 else None
+        return None if rank is None else {"rank": rank, "ranks": ranks}
 
     @classmethod
     def load(
-        cls, path: str | os.PathLike[str], config: PreTrainedConfig, device: str | torch.device = "cpu"
+        cls,
+        path: str | os.PathLike[str],
+        config: PreTrainedConfig,
+        device: str | torch.device = "cpu",
+        *,
+        backend: str = "auto",
     ) -> "TurboQuantCache":
         """The cache that `save` wrote, for a model with this config."""
+        require_backend(backend)
         with saving.FORMAT.reading(path, torch.device(device)) as file:
-            require_same_model(file.header["model"], model_shape(config))
-            cache = cls(config, **file.header["options"], skip_layers=file.header["skip_layers"])
+            header = file.header
+            require_same_model(header["model"], model_shape(config))
+            if "rotary" in header:
+                require_same_model({"rope_parameters": header["rotary"]}, {"rope_parameters": rotary_settings(config)})
+            if (shard := header.get("shard")) and tensor_parallel_rank(shard["ranks"]) != shard["rank"]:
+                raise ValueError(
+                    "it holds the heads of tensor-parallel rank {rank} of {ranks}, which this process is not. "
+                    "Give each rank a file of its own.".format(**shard)
+                )
+            profile = profile_in(file) if "profile" in header else None
+            cache = cls(
+                config, **header["options"], skip_layers=header["skip_layers"], profile=profile, backend=backend
+            )
             loading.restore(file, cache.layers)
+            cache.metadata = _checked_metadata(header.get("metadata", {}))
         return cache
+
+
+def _checked_metadata(metadata: Any) -> dict[str, str]:
+    if not isinstance(metadata, Mapping) or not all(
+        isinstance(part, str) for item in metadata.items() for part in item
+    ):
+        raise ValueError("metadata must map strings to strings. For anything else, use json.dumps.")
+    return dict(metadata)
 
 
 def _require_decoder(config: PreTrainedConfig) -> None:
@@ -149,3 +234,15 @@ def _require_decoder(config: PreTrainedConfig) -> None:
             f"TurboQuantCache serves decoder-only models, and {config.model_type} is an encoder-decoder. "
             "Use the model's default cache."
         )
+
+
+def _checked_profile(profile: Any, config: PreTrainedConfig, options: Options) -> Profile:
+    if not isinstance(options.recipe, AdaptiveRecipe) or options.ceilings.key_bits or options.ceilings.value_bits:
+        raise ValueError(
+            "A profile divides `bits` among heads and sides, so it takes no recipe, key_bits or value_bits."
+        )
+    if not isinstance(profile, Profile | str | os.PathLike):
+        raise TypeError(f"profile must be a Profile or the path of one, not a {type(profile).__name__}.")
+    profile = profile if isinstance(profile, Profile) else Profile.load(profile)
+    require_its_model(profile, config)
+    return profile

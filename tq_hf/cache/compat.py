@@ -3,6 +3,7 @@
 import inspect
 
 import torch
+import transformers
 from transformers import GenerationMixin
 from transformers.cache_utils import DynamicLayer
 
@@ -24,3 +25,12 @@ def cropped_length(length: int, tokens_to_remove: int) -> int:
     probe.update(*torch.empty(2, 1, 1, length, 1))
     probe.crop(count)
     return int(probe.get_seq_length())
+
+
+def require_continuous_batching() -> None:
+    """Its engine was largely rewritten after 5.17, and serving/engine.py builds on private parts of 5.27's."""
+    if not transformers.__version__.startswith("5.27."):
+        raise NotImplementedError(
+            f"Continuous batching with a compressed cache needs transformers 5.27, and this is "
+            f"{transformers.__version__}. Upgrade transformers, or use generate."
+        )

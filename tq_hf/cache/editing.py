@@ -76,15 +76,18 @@ def overwrite(target: Store, source: Store) -> None:
             own.copy_(other)
 
 
-def clear(store: Store) -> None:
-    """Empty every row, in place."""
+def small_state(rows: Rows) -> dict[str, Tensor]:
+    """What a row has besides its exact tokens and its pages."""
+    return {name: tensor for name, tensor in rows._asdict().items() if name not in ("exact", "page_table")}
+
+
+def clear(store: Store, rows: slice = slice(None)) -> None:
+    """Empty these rows, in place."""
     with plain_tensors(store.device):
-        fresh = Rows.empty(
-            store.plan, store.rows.page_table, sink_slots=store.sink_slots, tail_slots=0, dtype=store.dtype
-        )
-        for name, tensor in fresh._asdict().items():
-            if name not in ("exact", "page_table"):
-                getattr(store.rows, name).copy_(tensor)
+        table = store.rows.page_table[:1]
+        fresh = Rows.empty(store.plan, table, sink_slots=store.sink_slots, tail_slots=0, dtype=store.dtype)
+        for name, tensor in small_state(fresh).items():
+            getattr(store.rows, name)[rows] = tensor
 
 
 def crop(store: Store, *, length: int, packed: int, kept: int) -> None:

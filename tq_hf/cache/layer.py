@@ -1,6 +1,7 @@
 """What a growing and a fixed compressed layer have in common."""
 
 import copy
+import functools
 import weakref
 from abc import abstractmethod
 from typing import Any, NoReturn
@@ -13,12 +14,13 @@ from tq_kernels import reading
 from tq_kernels.backend import Backend
 from tq_kernels.calls import Observed
 from tq_kernels.format import KEYS, VALUES
-from tq_kernels.selection import select_backend
+from tq_kernels.selection import runs_on, select_backend
 from tq_kernels.store import Policy, Store
 
 from . import editing
 from .compat import cropped_length
 from .lazy import stand_ins
+from .loans import Loan
 from .settings import Settings
 from .step import LayerStep
 
@@ -47,6 +49,7 @@ class PackedLayer(DynamicLayer):
         self.is_unpacked = False  # between `update` and `pack`
         self.had_gradients = False
         self._latest_step: weakref.ref[LayerStep] | None = None
+        self._loans: list[Loan] = []
 
     # What the two kinds do differently.
 
@@ -81,6 +84,7 @@ class PackedLayer(DynamicLayer):
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         options, (batch, heads, _, key_dim) = self.settings.options, key_states.shape
+        select_backend(self.settings.backend, key_states.device)  # refuses one that cannot run there
         plan = options.plan(self.index, heads, key_dim, value_states.shape[3])
         store = editing.empty(
             self.settings.codebook(plan, key_states.device),
@@ -92,7 +96,8 @@ class PackedLayer(DynamicLayer):
         self.adopt(store, length=0, packed=0)
 
     def _hold(self, store: Store) -> None:
-        self.backend = select_backend(self.settings.backend, store.device)
+        name = self.settings.backend if runs_on(self.settings.backend, store.device) else "auto"  # as while parked
+        self.backend = select_backend(name, store.device)
         self.store = store
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -107,7 +112,7 @@ class PackedLayer(DynamicLayer):
                 f"Layer {self.index} needs keys and values of [batch, heads, tokens, dim] on one device that differ "
                 f"in dim at most, not {tuple(keys.shape)} and {tuple(values.shape)}. Leave it out with skip_layers."
             )
-        self.pack_unseen()
+        self._prepare_to_change()
         step = self._append(keys, values)
         self.is_unpacked = True
         if not torch.compiler.is_compiling():
@@ -195,36 +200,71 @@ class PackedLayer(DynamicLayer):
 
     def _read(self, side: int) -> Tensor | None:
         self.pack_abandoned()
-        return None if self.store is None else reading.read(self.backend, self.store, side, 0, self.lengths()[0])
+        if self.store is None:
+            return None
+        self.take_writes()
+        tokens = reading.read(self.backend, self.store, side, 0, self.lengths()[0])
+        self._loans = [loan for loan in self._loans if loan.is_open]
+        self._loans.append(Loan(tokens, functools.partial(_write_back, weakref.ref(self), side)))
+        return tokens
+
+    def take_writes(self) -> None:
+        """Store what has been written into `keys` and `values`."""
+        for loan in self._loans:
+            loan.collect()
+
+    def rewrite(self, side: int, tokens: Tensor) -> None:
+        """Add the tokens again from the first that differs. Packed ones after it are quantized a second time."""
+        self.pack_unseen()
+        assert self.store is not None
+        sides = [reading.read(self.backend, self.store, own, 0, tokens.shape[2]) for own in (KEYS, VALUES)]
+        changed = (sides[side] != tokens).any((0, 1, 3)).nonzero()
+        if len(changed):
+            sides[side], first = tokens, int(changed[0])
+            self._keep_first(first)
+            self._add(sides[KEYS][:, :, first:], sides[VALUES][:, :, first:])
+
+    def _prepare_to_change(self) -> None:
+        """As in DynamicCache, `keys` and `values` that were read before a change are mere copies after it."""
+        self.pack_unseen()
+        if not torch.compiler.is_compiling() and self._loans:
+            self.take_writes()
+            for loan in self._loans:
+                loan.close()
+            self._loans = []
 
     def _refuse_assignment(self, tokens: Tensor) -> NoReturn:
         raise AttributeError(
-            "A TurboQuantCache layer's keys and values are decoded copies and cannot be assigned. "
-            "Use the cache's crop, reorder_cache, batch_select_indices or reset."
+            "A TurboQuantCache layer's keys and values cannot be assigned. Write into them, or "
+            "use the cache's crop, reorder_cache, batch_select_indices or reset."
         )
 
     keys = property(lambda self: self._read(KEYS), _refuse_assignment)
     values = property(lambda self: self._read(VALUES), _refuse_assignment)
 
     def reset(self) -> None:
-        self.pack_unseen()
+        self._prepare_to_change()
         self._clear()
         self.path, self.had_gradients = "unused", False
 
     def crop(self, tokens_to_remove: int) -> None:
-        if self.store is None or not int(tokens_to_remove):
-            return
-        self.pack_unseen()
+        if self.store is not None and int(tokens_to_remove):
+            self._prepare_to_change()
+            self._keep_first(cropped_length(self.lengths()[0], tokens_to_remove))
+
+    def _keep_first(self, kept: int) -> None:
         store, (length, packed) = self.store, self.lengths()
-        kept = cropped_length(length, tokens_to_remove)
+        assert store is not None
         if kept < packed and not store.policy.packable(kept):
             # A fresh cache would have packed nothing yet. The basis and the mean came from tokens that are going.
             keys, values = (reading.read(self.backend, store, side, 0, kept) for side in (KEYS, VALUES))
             self._clear()
-            self._append(keys, values)
-            self._pack(self.store, Observed())
+            self._add(keys, values)
         elif kept < length:
             self._crop(store, length=length, packed=packed, kept=kept)
+
+    def _add(self, keys: Tensor, values: Tensor) -> None:
+        self._pack(self._append(keys, values).store, Observed())
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -234,7 +274,7 @@ class PackedLayer(DynamicLayer):
             self.batch_select_indices(torch.arange(self.store.row_count, device="cpu").repeat_interleave(repeats))
 
     def batch_select_indices(self, indices: Any) -> None:
-        self.pack_unseen()
+        self._prepare_to_change()
         if self.store is not None:
             rows = torch.arange(self.store.row_count, device=self.device)
             chosen = rows[indices.to(self.device) if isinstance(indices, Tensor) else indices].reshape(-1)
@@ -244,7 +284,7 @@ class PackedLayer(DynamicLayer):
         self._hold(selection)
 
     def move(self, device: torch.device) -> None:
-        self.pack_unseen()
+        self._prepare_to_change()
         if self.store is not None and self.store.device != device:
             length, packed = self.lengths()
             codebook = self.settings.codebook(self.store.plan, device)
@@ -271,10 +311,11 @@ class PackedLayer(DynamicLayer):
 
     def _state(self) -> dict[str, Any]:
         self.pack_unseen()
+        self.take_writes()
         state = {name: value for name, value in vars(self).items() if not isinstance(value, Store | Backend)}
         if self.store is not None:
             state["contents"] = (self.store.pool, self.store.rows, self.store.policy, self.lengths())
-        return state | {"store": None, "_latest_step": None}
+        return state | {"store": None, "_latest_step": None, "_loans": []}
 
     def __getstate__(self) -> dict[str, Any]:
         # multiprocessing moves the tensors it is given into shared memory, so it must not be given the store's own.
@@ -286,3 +327,8 @@ class PackedLayer(DynamicLayer):
         if contents is not None:
             pool, rows, policy, (length, packed) = contents
             self.adopt(editing.mapped(Store(pool, rows, policy), Tensor.clone), length=length, packed=packed)
+
+
+def _write_back(layer: "weakref.ref[PackedLayer]", side: int, tokens: Tensor) -> None:
+    if (alive := layer()) is not None:
+        alive.rewrite(side, tokens)

@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedConfig, StaticCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 
@@ -70,3 +72,9 @@ def build_layers(
         else:
             layers[index] = FixedLayer(settings, index, window, max_cache_len)
     return layers
+
+
+def move_uncompressed(layer: Any, device: torch.device) -> None:
+    """transformers' layers keep their tensors, and their device, in plain attributes and dictionaries."""
+    state = tree_map_only(Tensor, lambda tensor: tensor.to(device), vars(layer))
+    vars(layer).update(tree_map_only(torch.device, lambda _: device, state))

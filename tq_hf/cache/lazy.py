@@ -49,7 +49,7 @@ class StandIn(Tensor):
                 return func(*args, **kwargs)
         result = None
         if func is scaled_dot_product_attention:
-            result = _attend(*args, **kwargs)
+            result = attend(*args, **kwargs)
         elif func in _VIEWS and isinstance(args[0], StandIn) and not args[0].step.is_decoded:
             result = _VIEWS[func](*args, **kwargs)
         return _call_decoded(func, args, kwargs) if result is None else result
@@ -105,7 +105,7 @@ def _call_decoded(func: Any, args: Any, kwargs: Any) -> Any:
     return func(*args, **kwargs)
 
 
-def are_a_pair(key: Tensor, value: Tensor) -> bool:
+def _are_a_pair(key: Tensor, value: Tensor) -> bool:
     """Whether these are the untouched keys and values of one step."""
     if not isinstance(key, StandIn) or not isinstance(value, StandIn) or key.step is not value.step:
         return False
@@ -123,7 +123,7 @@ def _suits(mask: Tensor, query: Tensor, tokens: int) -> bool:
     return all(size in (1, wanted) for size, wanted in zip(mask.shape, full, strict=True))
 
 
-def _attend(
+def attend(
     query: Tensor,
     key: Any,
     value: Any,
@@ -132,9 +132,10 @@ def _attend(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    **beyond_sdpa: Any,
 ) -> Tensor | None:
-    """None for anything unusual, which real SDPA then computes or rejects."""
-    if not are_a_pair(key, value) or isinstance(query, StandIn) or query.dim() != 4 or not query.numel():
+    """SDPA over stand-ins. None for anything unusual, which real SDPA then computes or rejects."""
+    if not _are_a_pair(key, value) or isinstance(query, StandIn) or query.dim() != 4 or not query.numel():
         return None
     batch, heads, tokens, dim = key.sizes
     if (query.shape[0], query.shape[3]) != (batch, dim) or query.shape[1] % heads or query.device != key.device:
@@ -150,7 +151,8 @@ def _attend(
             return None
         if attn_mask.dim() < 4 or attn_mask.shape[3] != tokens:
             attn_mask = attn_mask[(None,) * (4 - attn_mask.dim())].expand(-1, -1, -1, tokens)
-    call = AttentionCall(query, attn_mask, dropout_p, is_causal, 1 / math.sqrt(dim) if scale is None else scale)
+    scale = 1 / math.sqrt(dim) if scale is None else scale
+    call = AttentionCall(query, attn_mask, dropout_p, is_causal, scale, **beyond_sdpa)
     output = key.step.attend(call)
     key.step.observe(call)
     return output

@@ -46,13 +46,21 @@ def restore(file: OpenFile, layers: list[Any]) -> None:
             _restore_exact(file, name, entry, layer)
         if "started" in entry:
             _restore_recurrent(file, name, entry, layer)
-    length = max(
-        (entry.get("length", 0) + entry.get("packed", 0) + entry.get("recent", 0) for entry in entries.values()),
-        default=0,
-    )
-    for layer in layers:
-        if hasattr(layer, "cumulative_length_linear"):  # absent in transformers 5.17, so files do not hold it
-            layer.cumulative_length_linear.fill_(length)
+    _restore_recurrent_lengths(list(entries.values()), layers)
+
+
+def _restore_recurrent_lengths(entries: list[dict[str, Any]], layers: list[Any]) -> None:
+    """Transformers 5.17 does not count a recurrent layer's tokens, so a file may know them only from other layers."""
+    counting = [layer for layer in layers if hasattr(layer, "cumulative_length_linear")]
+    length = 0
+    for entry in entries:
+        length = max(
+            length, entry.get("seen", 0), entry.get("length", 0), entry.get("packed", 0) + entry.get("recent", 0)
+        )
+    if counting and not length and any(any(entry.get("started", ())) for entry in entries):
+        raise ValueError("it does not say how many tokens its recurrent layers have seen. Prefill the cache again.")
+    for layer in counting:
+        layer.cumulative_length_linear.fill_(length)
 
 
 def _restore_packed(file: OpenFile, name: str, entry: dict[str, Any], layer: PackedLayer) -> None:

@@ -38,10 +38,11 @@ def window_of(layer: Any) -> int | None:
     return layer.max_cache_len if hasattr(layer, "cumulative_length_int") else getattr(layer, "sliding_window", None)
 
 
-def save(path: FilePath, layers: list[Any], header: dict[str, Any]) -> None:
+def save(path: FilePath, layers: list[Any], header: dict[str, Any], more_tensors: dict[str, Tensor]) -> None:
+    _require_one_length(layers)
     codecs = CodecWriter()
     entries: dict[str, dict[str, Any]] = {}
-    tensors: dict[str, Tensor] = {}
+    tensors = dict(more_tensors)
     for index, layer in enumerate(layers):
         kind, parts = kind_of(layer), []
         if isinstance(layer, PackedLayer):
@@ -57,8 +58,24 @@ def save(path: FilePath, layers: list[Any], header: dict[str, Any]) -> None:
     FORMAT.write(path, header | {"layers": entries} | codecs.header(), tensors | codecs.tensors())
 
 
+def _require_one_length(layers: list[Any]) -> None:
+    # Recurrent layers count tokens only from transformers 5.27 on.
+    counted = [layer for layer in layers if isinstance(layer, CacheLayerMixin) or _is_counting(layer)]
+    lengths = sorted({int(layer.get_seq_length()) for layer in counted})
+    if len(lengths) > 1:
+        raise ValueError(
+            f"This cache's layers hold different numbers of tokens ({', '.join(map(str, lengths))}), as after an "
+            "interrupted forward, so it cannot be saved. Reset it, and prefill it again."
+        )
+
+
+def _is_counting(layer: Any) -> bool:
+    return hasattr(layer, "cumulative_length_linear") and any(layer.is_conv_states_initialized.values())
+
+
 def _packed_fields(layer: PackedLayer, codecs: CodecWriter) -> Fields:
     layer.pack_unseen()
+    layer.take_writes()
     if layer.store is None:
         return {}, {}
     store, rows, (length, packed) = layer.store, layer.store.rows, layer.lengths()
@@ -94,4 +111,7 @@ def _recurrent_fields(layer: Any) -> Fields:
             tensors[f"conv.{state}"] = layer.conv_states[state][..., -layer.conv_kernel_size[state] :]
         if layer.is_recurrent_states_initialized[state]:
             tensors[f"recurrent.{state}"] = layer.recurrent_states[state]
-    return {"started": [bool(layer.has_previous_state[state]) for state in states]}, tensors
+    entry: dict[str, Any] = {"started": [bool(layer.has_previous_state[state]) for state in states]}
+    if _is_counting(layer):
+        entry["seen"] = int(layer.cumulative_length_linear)
+    return entry, tensors

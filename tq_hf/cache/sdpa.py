@@ -1,10 +1,18 @@
 """One call of scaled_dot_product_attention."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+
+
+def _has_flash(query: Tensor) -> bool:
+    """On CUDA, only FlashAttention takes grouped heads, and it needs 16-bit floats and compute capability 8.0."""
+    if not query.is_cuda:
+        return True
+    return query.dtype.itemsize == 2 and torch.cuda.get_device_capability(query.device)[0] >= 8
 
 
 class AttentionCall(NamedTuple):
@@ -18,13 +26,23 @@ class AttentionCall(NamedTuple):
     dropout: float
     is_causal: bool
     scale: float
+    # For models whose attention SDPA cannot express.
+    softcap: float = 0.0
+    sink_logits: Tensor | None = None
+    own_attention: Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor] | None = None  # query, keys, values, mask
 
     def over(self, keys: Tensor, values: Tensor) -> Tensor:
         """Ordinary SDPA over dense keys and values, whose heads are never repeated."""
         query, mask = self.query, self.mask
         keys, values, group = keys.to(query.dtype), values.to(query.dtype), query.shape[1] // keys.shape[1]
+        if self.own_attention is not None:
+            return self.own_attention(query, keys, values, mask)
         options: dict[str, Any] = {"dropout_p": self.dropout, "is_causal": self.is_causal, "scale": self.scale}
-        if group == 1 or query.is_cpu or (mask is None and keys.shape[3] == values.shape[3] <= 256):
+        if (
+            group == 1
+            or query.is_cpu
+            or (mask is None and keys.shape[3] == values.shape[3] <= 256 and _has_flash(query))
+        ):
             return scaled_dot_product_attention(query, keys, values, mask, enable_gqa=group > 1, **options)
         # Elsewhere SDPA's grouped form would fall back to a quadratic attention matrix.
         parts = []

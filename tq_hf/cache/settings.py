@@ -44,6 +44,9 @@ class Settings:
         tables = [known[codec] if codec in known else build_tables(codec, self.options.seed) for codec in plan.codecs]
         return Codebook.of(plan, tables, device)
 
+    def keep_only(self, device: torch.device) -> None:
+        self.codebooks = {place: codebook for place, codebook in self.codebooks.items() if place[1] == device}
+
     def warn_once(self, message: str) -> None:
         if message not in self.warnings:
             self.warnings.add(message)
@@ -54,6 +57,6 @@ class Settings:
             self.noisy_layers.append(layer)
             self.warn_once(
                 f"TurboQuantCache cannot hold layer {layer} at this size: its keys are so large that attention logits "
-                f"will be off by about {logit_error:.1f}. Add {tuple(self.noisy_layers)} to skip_layers, or raise "
-                "key_bits: each bit halves the error."
+                f"will be off by about {logit_error:.1f}. Add {tuple(self.noisy_layers)} to skip_layers, raise "
+                "key_bits (each bit halves the error), or pass a profile from `tq-eval profile`."
             )

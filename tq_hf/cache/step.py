@@ -14,8 +14,8 @@ from .sdpa import AttentionCall
 
 _SLOW = (
     "TurboQuantCache is decoding each layer for attention, which is right and stays small, but is slow. "
-    "The fused kernel needs attn_implementation='sdpa', a model that hands its cached keys and values straight to "
-    "attention, and under torch.compile a cache with max_cache_len."
+    "The fused kernel needs attn_implementation='sdpa' (or tq_hf.enable, for Gemma 2 and gpt-oss), a model that "
+    "hands its cached keys and values straight to attention, and under torch.compile a cache with max_cache_len."
 )
 
 
@@ -65,7 +65,7 @@ class LayerStep:
     def attend(self, call: AttentionCall) -> Tensor:
         if self.filled is not None and call.mask is not None:
             call = call._replace(mask=call.mask[..., : self.filled])
-        inputs = (*self.new, call.query, call.mask)
+        inputs = (*self.new, call.query, call.mask, call.sink_logits)
         differentiable = torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in inputs)
         store = self.store
         self.layer.path = "fused"
@@ -78,13 +78,15 @@ class LayerStep:
         if self.packed == 0 and self.is_open and self.filled:  # so the tail has not wrapped around
             tail = store.rows.exact.narrow(1, store.sink_slots + self.start, self.filled).transpose(1, 2)
             return call.over(*tail.split([store.key_dim, store.value_dim], 3))
-        if not self.layer.backend.is_fused or operations.is_long(store, call.query):
+        if not self.layer.backend.fuses(store) or operations.is_long(store, call.query):
             self.layer.path = "chunked"
         window = self.layer.window
         attention = Attention(
             scale=call.scale,
             mask=call.mask,
             mask_start=self.start,
+            softcap=call.softcap,
+            sink_logits=call.sink_logits,
             lookback=UNLIMITED if window is None else min(UNLIMITED, window - 1 + self.new_tokens),
         )
         return registered.attend(self.layer.backend, store, call.query, attention)

@@ -7,6 +7,7 @@ from torch import Tensor
 from tq_kernels.format import KEYS, VALUES, Codec, Fit
 
 from ..memory import held_bytes, tensors
+from ..recipes.options import Allocation
 from .layer import PackedLayer
 
 
@@ -18,6 +19,7 @@ class LayerSummary(NamedTuple):
     exact: int | None  # tokens after them
     key_codes: tuple[str, ...]  # for each KV head
     value_codes: tuple[str, ...]
+    tiers: tuple[int, ...]  # for each KV head, with a profile
     nbytes: int
     exact_nbytes: int  # the part of them that is in the model's own floats
 
@@ -44,23 +46,38 @@ def cached_values(layer: Any) -> int:
     return sum(side[:, :, :tokens].numel() for side in (layer.keys, layer.values)) if tokens else 0
 
 
-def summarize(layers: list[Any], nbytes: int, bits_per_value: float) -> Summary:
-    rows = tuple(_summarize_layer(index, layer) for index, layer in enumerate(layers))
-    cells = [
-        ("layer", "attention", "backend", "packed", "exact", "key codes", "value codes", "bytes"),
-        *map(_cells, rows),
-    ]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ["  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)) for line in cells]
+def summarize(layers: list[Any], allocation: Allocation | None, nbytes: int, bits_per_value: float) -> Summary:
+    tiers = {} if allocation is None else allocation.heads_by_layer
+    rows = tuple(_summarize_layer(index, layer, tiers.get(index, ())) for index, layer in enumerate(layers))
+    code_titles = ["key codes", "value codes"] if allocation is None else ["tiers"]
+    table = [["layer", "attention", "backend", "packed", "exact", *code_titles, "bytes"]]
+    for row in rows:
+        codes = [row.key_codes[:1], row.value_codes[:1]] if allocation is None else [row.tiers]
+        cells = [row.layer, row.attention, row.backend, row.packed, row.exact]
+        cells += [" ".join(map(str, own)) or None for own in codes]
+        table.append([*("-" if cell is None else str(cell) for cell in cells), f"{row.nbytes:,}"])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ["  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)) for line in table]
+    for tier, (keys, values) in enumerate(allocation.tiers if allocation else ()):
+        lines.append(f"tier {tier}: keys {_codes(keys)}, values {_codes(values)}")
     lines.append(f"{nbytes:,} bytes with the shared rotations, {bits_per_value:.2f} bits a value")
     summary = Summary("\n".join(lines))
     summary.rows = rows
     return summary
 
 
-def _summarize_layer(index: int, layer: Any) -> LayerSummary:
+def _summarize_layer(index: int, layer: Any, tiers: tuple[int, ...]) -> LayerSummary:
     blank = LayerSummary(
-        index, "unused", backend=None, packed=0, exact=0, key_codes=(), value_codes=(), nbytes=0, exact_nbytes=0
+        index,
+        "unused",
+        backend=None,
+        packed=0,
+        exact=0,
+        key_codes=(),
+        value_codes=(),
+        tiers=tiers,
+        nbytes=0,
+        exact_nbytes=0,
     )
     if not isinstance(layer, PackedLayer):
         floats = [tensor for tensor in tensors(layer) if tensor.is_floating_point()]
@@ -92,9 +109,3 @@ def _codes(codec: Codec) -> str:
         f"{segment.channels}x{segment.width}" + (" qjl" if segment.fit is Fit.RESIDUAL else "")
         for segment in codec.segments
     )
-
-
-def _cells(row: LayerSummary) -> tuple[str, ...]:
-    shown = (row.layer, row.attention, row.backend, row.packed, row.exact)
-    codes = (" | ".join(dict.fromkeys(side)) or "-" for side in (row.key_codes, row.value_codes))
-    return (*("-" if value is None else str(value) for value in shown), *codes, f"{row.nbytes:,}")

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -58,12 +59,19 @@ class Format:
             for name, tensor in tensors.items()
         }
         metadata = {"format": self.kind, "version": str(self.version), "header": text, "sha256": _digest(text, tensors)}
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".tq-") as folder:
-            partial = Path(folder, "partial")
-            save_file(tensors, partial, metadata)
-            with partial.open("rb+") as written:
-                os.fsync(written.fileno())
-            partial.replace(target)
+        try:
+            with tempfile.TemporaryDirectory(dir=target.parent, prefix=".tq-") as folder:
+                partial, ordinary = Path(folder, "partial"), Path(folder, "ordinary")
+                save_file(tensors, partial, metadata)
+                with partial.open("rb+") as written:
+                    os.fsync(written.fileno())
+                ordinary.touch()  # has the mode that the umask gives; safetensors makes its files private
+                shutil.copymode(target if target.is_file() else ordinary, partial)
+                partial.replace(target)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from None
+        except SafetensorError as error:
+            raise OSError(f"Cannot write {path}: {error}") from None
 
     @contextmanager
     def reading(self, path: FilePath, device: torch.device) -> Iterator[OpenFile]:

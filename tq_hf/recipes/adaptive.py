@@ -18,6 +18,12 @@ _KEY_WEIGHT = 4.0
 _FIT_TOKENS = 4096  # more would slow a long prefill, and teach nothing
 
 
+def split_points(dim: int) -> list[int]:
+    """The ranks at which a codec may change its width. Powers of two suit the GPU's tiles."""
+    step = max(FEWEST_CHANNELS, 1 << ((dim // 4).bit_length() - 1))
+    return list(range(step, dim - FEWEST_CHANNELS + 1, step))
+
+
 @dataclass(frozen=True)
 class AdaptiveRecipe(Recipe):
     window: int = 64
@@ -42,8 +48,7 @@ class AdaptiveRecipe(Recipe):
             Candidate(Codec((segment(dim, width),), dim, centred=True), CURVES[width].distortion * weight)
             for width in WIDTHS
         ]
-        step = max(FEWEST_CHANNELS, 1 << ((dim // 4).bit_length() - 1))
-        for upper in range(step, dim - FEWEST_CHANNELS + 1, step):
+        for upper in split_points(dim):
             shares = [normal.cdf(spread + normal.inv_cdf(upper / dim)) for spread in spreads]
             upper_cost = fmean(share**2 for share in shares) * dim / upper
             lower_cost = fmean((1 - share) ** 2 for share in shares) * dim / (dim - upper)

@@ -5,6 +5,7 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
+from tq_kernels.format import Codec
 from tq_kernels.plan import Plan, plan_of
 
 from ..checks import require_integer
@@ -18,10 +19,29 @@ MAX_TOKENS = 1 << 28  # positions are 32-bit integers in the kernels
 
 
 @dataclass(frozen=True)
+class Allocation:
+    """A few tiers, each a key codec and a value codec, from the fewest bits to the most; and each head's tier."""
+
+    tiers: tuple[tuple[Codec, Codec], ...]
+    heads_by_layer: dict[int, tuple[int, ...]]
+
+    def plan(self, layer: int, heads: int, key_dim: int, value_dim: int) -> Plan:
+        own, (keys, values) = self.heads_by_layer.get(layer, ()), self.tiers[0]
+        if (len(own), keys.dim, values.dim) != (heads, key_dim, value_dim):
+            raise ValueError(
+                f"The profile has {len(own)} KV heads of size {keys.dim} in layer {layer}, but the model gave {heads} "
+                f"of size {key_dim}. A profile cannot be used under tensor parallelism, or with another model."
+            )
+        blocks = [codec for tier in own for codec in self.tiers[tier]]
+        return plan_of(blocks, known=[codec for tier in self.tiers for codec in tier])
+
+
+@dataclass(frozen=True)
 class Options:
     ceilings: Ceilings
     recipe: Recipe
     seed: int
+    allocation: Allocation | None = None  # a profile's; without one, every head gets the recipe's codecs
 
     @classmethod
     def checked(
@@ -56,7 +76,9 @@ class Options:
         return {**self.ceilings._asdict(), **recipe, "seed": self.seed}
 
     def plan(self, layer: int, heads: int, key_dim: int, value_dim: int) -> Plan:
-        return plan_of(self.recipe.codecs(self.ceilings, key_dim, value_dim) * heads)
+        if self.allocation is None:
+            return plan_of(self.recipe.codecs(self.ceilings, key_dim, value_dim) * heads)
+        return self.allocation.plan(layer, heads, key_dim, value_dim)
 
 
 def _ceiling(name: str, bits: object) -> float:

@@ -1,6 +1,8 @@
 """Nearest-neighbour search over the same packed pages as the cache: one block a page, a vector a token."""
 
+import copy
 import os
+import threading
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,8 @@ from ..files.container import Format
 from ..memory import held_bytes
 from ..recipes.tables import build_tables, curved_segment
 from . import pages
+from .centres import Centres
+from .ids import IdSet
 
 _FORMAT = Format("tq-hf index", version=2)
 _METRICS = ("cosine", "ip")
@@ -29,10 +33,13 @@ _QUERY_BLOCK = 1024
 class VectorIndex:
     """Top-k search by cosine or inner product over vectors of `bits` bits a dimension. There is no training step.
 
+    Threads may share an index: its methods take turns.
+
     Args:
         metric: "cosine", or "ip" for the inner product.
         variant: "mse" and "prod" are the paper's. "rescaled" codes like "mse", searches for each vector's best
-            magnification, and stores the scale that makes its inner products unbiased.
+            magnification, and stores the scale that makes its inner products unbiased. It also takes off any large
+            mean that the vectors share.
     """
 
     def __init__(
@@ -52,6 +59,7 @@ class VectorIndex:
                 Codebook.of(plan_of([codec]), [build_tables(codec, self.seed)], torch.device(device))
             )
             self._ids = torch.empty(0, dtype=torch.int64, device="cpu")  # as long as the pages' capacity
+            self._centres = Centres(codec.dim, torch.device(device))
         self._count = self._next_id = 0
 
     def _configure(self, dim: int, bits: int, metric: str, variant: str, seed: int) -> None:
@@ -60,6 +68,15 @@ class VectorIndex:
                 raise ValueError(f"Unknown {name} {given!r}. Use one of {', '.join(map(repr, known))}.")
         self.dim, self.bits = require_integer("dim", dim, 2, MAX_DIM), require_integer("bits", bits, 1, 8)
         self.metric, self.variant, self.seed = metric, variant, require_integer("seed", seed, 0)
+        self._known_ids: IdSet | None = None  # made when an id first needs looking up
+        self._lock = threading.RLock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:  # a copy of any depth owns its tensors
+            return copy.deepcopy({name: value for name, value in vars(self).items() if name != "_lock"})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _lock=threading.RLock())
 
     def _codec(self) -> Codec:
         channels = self.dim + self.dim % 2
@@ -81,78 +98,103 @@ class VectorIndex:
 
     def add(self, vectors: np.ndarray | Tensor, ids: Any = None) -> None:
         """Add vectors [n, dim] or one [dim]. Without ids they are numbered on from the largest id ever added."""
-        rows, start, device = self._rows("vectors", vectors), self._count, self._pool.pages.device
-        new_ids = torch.arange(len(rows), device="cpu") + self._next_id if ids is None else _as_ids(ids)
-        if len(new_ids) != len(rows):
-            raise ValueError(f"There are {len(rows)} vectors but {len(new_ids)} ids.")
-        if not len(rows):
-            return
-        if new_ids.min() < 0 or new_ids.max() >= 2**62:
+        vectors, device = self._checked("vectors", vectors), self._pool.pages.device
+        with self._lock, plain_tensors(device):
+            start, stop, new_ids = self._count, self._count + len(vectors), self._new_ids(ids, len(vectors))
+            if not len(vectors):
+                return
+            self._resize(grown_capacity(len(self._pool.pages), page_count(stop)))
+            for slots in chunks(start, stop, self.dim, device):
+                part = self._prepared(vectors.narrow(0, slots.start - start, len(slots)))
+                if self.variant == "rescaled":
+                    self._centres.write(self._pool, slots.start, part)
+                else:
+                    pages.write(self._pool, slots.start, part)
+            self._ids[start:stop] = new_ids
+            if self._known_ids is not None:
+                self._known_ids.add(new_ids)
+            self._count, self._next_id = stop, max(self._next_id, int(new_ids.max()) + 1)
+
+    def _new_ids(self, ids: Any, count: int) -> Tensor:
+        new_ids = torch.arange(count, device="cpu") + self._next_id if ids is None else _as_ids(ids)
+        if len(new_ids) != count:
+            raise ValueError(f"There are {count} vectors but {len(new_ids)} ids.")
+        if ((new_ids < 0) | (new_ids >= 2**62)).any():
             raise ValueError("ids must be from 0 to 2^62 - 1; -1 marks a missing search result.")
-        if ids is not None:
-            unique, counts = new_ids.unique(return_counts=True)
-            taken = unique[(counts > 1) | torch.isin(unique, self._ids[:start])]
-            if len(taken):
-                raise ValueError(
-                    f"Duplicate id {int(taken[0])}: ids must be unique. To replace a vector, remove it first."
-                )
-        with plain_tensors(device):
-            self._resize(grown_capacity(len(self._pool.pages), page_count(start + len(rows))))
-            for positions in chunks(start, start + len(rows), self.dim, device):
-                pages.write(
-                    self._pool, positions.start, self._prepared(rows[positions.start - start : positions.stop - start])
-                )
-            self._ids[start : start + len(rows)] = new_ids
-        self._count = start + len(rows)
-        self._next_id = max(self._next_id, int(new_ids.max()) + 1)
+        unique, counts = new_ids.unique(return_counts=True)
+        is_taken = counts > 1
+        if (unique < self._next_id).any():
+            self._known_ids = self._known_ids or IdSet(self._ids[: self._count])
+            is_taken |= self._known_ids.has(unique)
+        if is_taken.any():
+            duplicate = int(unique[is_taken][0])
+            raise ValueError(f"Duplicate id {duplicate}: ids must be unique. To replace a vector, remove it first.")
+        return new_ids
 
     def search(self, queries: np.ndarray | Tensor, k: int) -> tuple[Any, Any]:
         """Scores and ids [n, k], best first; tensors for a tensor, else arrays. Missing results are -inf and -1."""
-        rows, k = self._rows("queries", queries), require_integer("k", k, 1, 2**24)
-        with plain_tensors(self._pool.pages.device):
-            scores = torch.full((len(rows), k), -torch.inf, dtype=torch.float32, device="cpu")
+        checked, k = self._checked("queries", queries), require_integer("k", k, 1, 2**24)
+        with self._lock, plain_tensors(self._pool.pages.device):
+            scores = torch.full((len(checked), k), -torch.inf, dtype=torch.float32, device="cpu")
             ids = torch.full_like(scores, -1, dtype=torch.int64)
-            for start in range(0, len(rows) if self._count else 0, _QUERY_BLOCK):
-                block = slice(start, start + _QUERY_BLOCK)
-                best, slots = pages.best(self._pool, self._count, self._prepared(rows[block]), min(k, self._count))
-                scores[block, : best.shape[1]], ids[block, : best.shape[1]] = best, self._ids[slots.cpu()]
+            for start in range(0, len(checked) if self._count else 0, _QUERY_BLOCK):
+                part = slice(start, start + _QUERY_BLOCK)
+                best, slots = self._best(self._prepared(checked[part]), min(k, self._count))
+                scores[part, : best.shape[1]], ids[part, : best.shape[1]] = best, self._ids[slots.cpu()]
         if isinstance(queries, Tensor):
             return scores.to(queries.device), ids.to(queries.device)
         return scores.numpy(), ids.numpy()
+
+    def _best(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        best = queries[:, :0]
+        slots = best.long()
+        for first, scores in pages.scores(self._pool, queries, range(self._count)):
+            self._centres.correct(scores, queries, first)
+            top, places = scores.topk(min(k, scores.shape[1]))
+            best, kept = torch.cat([best, top], 1).topk(min(k, best.shape[1] + top.shape[1]))
+            slots = torch.cat([slots, places + first], 1).gather(1, kept)
+        return best, slots
 
     def _resize(self, capacity: int) -> None:
         if capacity != len(self._pool.pages):
             self._pool = self._pool.resized(capacity)
             self._ids = torch.nn.functional.pad(self._ids, (0, capacity * PAGE - len(self._ids)))
+            self._centres.resize(capacity * PAGE)
 
     def remove(self, ids: Any) -> int:
         """Remove these ids, ignoring unknown ones, and return how many vectors went."""
-        gone = torch.isin(self._ids[: self._count], _as_ids(ids))
-        count = self._count - int(gone.sum())
-        holes, last_ones = gone[:count].nonzero()[:, 0], count + (~gone[count:]).nonzero()[:, 0]
-        with plain_tensors(self._pool.pages.device):
+        ids = _as_ids(ids)
+        with self._lock, plain_tensors(self._pool.pages.device):
+            gone = torch.isin(self._ids[: self._count], ids)
+            count = self._count - int(gone.sum())
+            holes, last_ones = gone[:count].nonzero()[:, 0], count + (~gone[count:]).nonzero()[:, 0]
             self._ids[holes] = self._ids[last_ones]
             pages.move(self._pool, last_ones, holes)
+            self._centres.move(last_ones, holes)
+            if self._known_ids is not None:
+                self._known_ids.remove(ids)
             if 8 * page_count(count) < 7 * len(self._pool.pages):
                 self._resize(page_count(count))
-        self._count = count
+            self._count = count
         return len(gone) - count
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file. An existing file is replaced only once the new one is complete."""
-        codecs = CodecWriter()
-        codecs.numbers(self._pool.codebook)
-        blocks = Pool(self._pool.codebook, self._pool.pages[: page_count(self._count)]).block(0)
-        tensors = {
-            "vectors.words": blocks.codes[None, None],
-            "vectors.scales": blocks.scales[None, None],
-            "vectors.means": blocks.mean[None, None],
-            "ids": self._ids[: self._count],
-        }
         options = {name: getattr(self, name) for name in ("dim", "bits", "metric", "variant", "seed")}
-        _FORMAT.write(
-            path, {"options": options, "next_id": self._next_id} | codecs.header(), tensors | codecs.tensors()
-        )
+        with self._lock:
+            codecs = CodecWriter()
+            codecs.numbers(self._pool.codebook)
+            blocks = Pool(self._pool.codebook, self._pool.pages[: page_count(self._count)]).block(0)
+            header = {"options": options, "next_id": self._next_id, "centres": self._centres.header()}
+            tensors = {
+                "vectors.words": blocks.codes[None, None],
+                "vectors.scales": blocks.scales[None, None],
+                "vectors.means": blocks.mean[None, None],
+                "ids": self._ids[: self._count],
+            }
+            _FORMAT.write(
+                path, header | codecs.header(), tensors | codecs.tensors() | self._centres.tensors(self._count)
+            )
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], device: str | torch.device = "cpu") -> "VectorIndex":
@@ -166,6 +208,10 @@ class VectorIndex:
             index._pool = Pool.empty(Codebook.of(plan_of([codec]), [tables], file.device), page_count(len(ids)))
             for target, source in zip(index._pool.block(0), blocks, strict=True):
                 target.copy_(source[0, 0])
+            index._centres = Centres(codec.dim, file.device)
+            if file.version > 1:
+                index._centres.restore(file, len(ids))
+            index._centres.resize(page_count(len(ids)) * PAGE)
             index._ids = torch.nn.functional.pad(ids, (0, -len(ids) % PAGE))
             if codec.dim != index.dim + index.dim % 2:
                 raise ValueError(f"its codes are not for dim={index.dim}.")
@@ -173,22 +219,22 @@ class VectorIndex:
                 raise ValueError("its ids repeat or are out of range.")
         return index
 
-    def _rows(self, name: str, vectors: np.ndarray | Tensor) -> Tensor:
-        if not isinstance(vectors, Tensor):
-            vectors = torch.from_numpy(np.require(vectors, np.float32, ["C", "W"]))
-        rows = torch.atleast_2d(vectors.detach())
-        if rows.shape[1:] != (self.dim,):
-            raise ValueError(f"{name} has shape {tuple(vectors.shape)}, but this index takes [n, {self.dim}].")
-        bad = ~rows.sum(1, dtype=torch.float32).isfinite()
+    def _checked(self, name: str, given: np.ndarray | Tensor) -> Tensor:
+        if not isinstance(given, Tensor):
+            given = torch.from_numpy(np.require(given, np.float32, ["C", "W"]))
+        vectors = torch.atleast_2d(given.detach())
+        if vectors.shape[1:] != (self.dim,):
+            raise ValueError(f"{name} has shape {tuple(given.shape)}, but this index takes [n, {self.dim}].")
+        bad = ~vectors.sum(1, dtype=torch.float32).isfinite()
         if bad.any():
             raise ValueError(f"Row {int(bad.nonzero()[0])} of {name} holds a NaN or an infinity, or overflows float32.")
-        return rows
+        return vectors
 
-    def _prepared(self, rows: Tensor) -> Tensor:
-        rows = rows.to(self._pool.pages.device, torch.float32)
+    def _prepared(self, vectors: Tensor) -> Tensor:
+        vectors = vectors.to(self._pool.pages.device, torch.float32)
         if self.metric == "cosine":
-            rows = rows / norms(rows).clamp_min(torch.finfo(torch.float32).tiny).unsqueeze(1)
-        return torch.nn.functional.pad(rows, (0, 1)) if self.dim % 2 else rows
+            vectors = vectors / norms(vectors).clamp_min(torch.finfo(torch.float32).tiny).unsqueeze(1)
+        return torch.nn.functional.pad(vectors, (0, 1)) if self.dim % 2 else vectors
 
 
 def _as_ids(ids: Any) -> Tensor:

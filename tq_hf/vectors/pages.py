@@ -1,5 +1,7 @@
 """Vectors in a pool whose pages are one block each: vector i is token i."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -26,19 +28,14 @@ def write(pool: Pool, start: int, vectors: Tensor) -> None:
             touched.scales[slots // PAGE, index, slots % PAGE] = norms(vectors).bfloat16()
 
 
-def best(pool: Pool, count: int, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The k largest inner products [queries, k] with the first `count` vectors, and their slots."""
+def scores(pool: Pool, queries: Tensor, slots: range) -> Iterator[tuple[int, Tensor]]:
+    """Inner products [queries, vectors] with the vectors in these slots, a part at a time, each with its first slot."""
     backend, codec = select_backend("auto", queries.device), pool.codebook.plan.codec(0)
     folded = queries @ pool.codebook.tables(codec).rotation.T
-    scores, slots = folded[:, :0], folded[:, :0].long()
-    step, stop = backend.pages_to_score(folded), page_count(count)
-    for first in range(0, stop, step):
-        part = Pool(pool.codebook, pool.pages[first : min(stop, first + step)])
-        own_scores = backend.score(part, folded)[:, : count - first * PAGE]
-        top, places = own_scores.topk(min(k, own_scores.shape[1]))
-        scores, kept = torch.cat([scores, top], 1).topk(min(k, scores.shape[1] + top.shape[1]))
-        slots = torch.cat([slots, places + first * PAGE], 1).gather(1, kept)
-    return scores, slots
+    step, stop = backend.pages_to_score(folded), page_count(slots.stop)
+    for page in range(slots.start // PAGE, stop, step):
+        part, first = Pool(pool.codebook, pool.pages[page : min(stop, page + step)]), max(slots.start, page * PAGE)
+        yield first, backend.score(part, folded)[:, first - page * PAGE : slots.stop - page * PAGE]
 
 
 def move(pool: Pool, sources: Tensor, targets: Tensor) -> None:

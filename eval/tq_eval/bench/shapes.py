@@ -47,6 +47,7 @@ class Workload:
     layer_rounds: int = 7
     model_rounds: int = 3
     vectors: int = 1_000_000
+    serving_size: Size = (2, 4096)
 
 
 def workload(device: torch.device, quick: bool) -> Workload:

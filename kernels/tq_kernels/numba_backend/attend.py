@@ -186,7 +186,9 @@ def _attend_pages(call: AttendCall, task: Task, start: int, stop: int) -> None:
     folded = stack_floats(2 * store.key_dim * task.lanes)
     _fold(store, task, folded)
     for position in range(start, stop, PAGE):
-        page = offset(store.pages, store.page_table[task.row * store.table_width + position // PAGE] * store.page_words)
+        page = offset(
+            store.pages, store.page_table[task.row * store.table_width + position // PAGE] * store.page_stride
+        )
         mean = floats_at(as_bytes(offset(page, keys.mean)), BFLOAT16, key_means, task.spare)
         for lane in range(task.lanes):
             shared = dot(offset(task.queries, lane * store.key_dim), mean, key_means)

@@ -138,7 +138,7 @@ def _multiply(matrix: Floats, strides: tuple[int, int], source: Coords, count: i
 def _pack_page(store: StoreView, tail: Tail, start: int, stop: int, scratch: Floats) -> None:
     """The positions start to stop - 1 lie in one page."""
     dim, first, last = tail.dim, start % PAGE, start % PAGE + stop - start
-    page = offset(store.pages, store.page_table[tail.row * store.table_width + start // PAGE] * store.page_words)
+    page = offset(store.pages, store.page_table[tail.row * store.table_width + start // PAGE] * store.page_stride)
     entries = (2 * tail.head + tail.side) * store.most_segments
     block = read_entry(store.entries, entries)
     mean, spare, norms = stack_floats(dim), stack_floats(dim), stack_floats(PAGE)

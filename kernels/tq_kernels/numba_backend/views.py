@@ -57,7 +57,8 @@ class StoreView(NamedTuple):
     exact_kind: int
     exact_itemsize: int
     page_count: int
-    page_words: int
+    page_stride: int
+    row_stride: int
     most_segments: int
     heads: int
     key_dim: int
@@ -100,7 +101,8 @@ def store_view(store: Store) -> Any:
             exact_kind=_KINDS[store.dtype],
             exact_itemsize=store.dtype.itemsize,
             page_count=len(store.pool.pages),
-            page_words=store.plan.page_words,
+            page_stride=store.page_stride,
+            row_stride=store.row_stride,
             most_segments=store.plan.most_segments,
             heads=store.heads,
             key_dim=store.key_dim,
@@ -166,8 +168,8 @@ def token_at(tensor: TensorView, entry: int, head: int, token: int) -> Bytes:
 
 @inlined
 def exact_at(store: StoreView, row: int, slot: int, head: int, channel: int) -> Bytes:
-    token = (row * (store.sink_slots + store.tail_slots) + slot) * store.heads + head
-    return offset(store.exact, (token * (store.key_dim + store.value_dim) + channel) * store.exact_itemsize)
+    element = row * store.row_stride + (slot * store.heads + head) * (store.key_dim + store.value_dim) + channel
+    return offset(store.exact, element * store.exact_itemsize)
 
 
 @inlined

@@ -14,7 +14,9 @@ from .pack import pack_row
 
 class TorchBackend(Backend):
     name = "torch"
-    is_fused = False
+
+    def fuses(self, store: Store) -> bool:
+        return False
 
     def append(self, store: Store, keys: Tensor, values: Tensor, spans: Spans | None) -> None:
         with plain_tensors(store.device):

@@ -28,6 +28,7 @@ def append(
     tokens: tl.tensor,
     token_blocks: tl.tensor,
     tail_slots: tl.tensor,
+    row_stride: tl.tensor,
     max_length: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> None:
@@ -39,7 +40,7 @@ def append(
     fits &= tl.load(counts_ptr + OVERFLOWED) == 0
 
     token = block * TOKENS + tl.arange(0, TOKENS)[:, None]
-    target_ptrs = exact_at(store, row, SHAPE.sink_slots + (length + token) % tail_slots, head, tail_slots, SHAPE)
+    target_ptrs = exact_at(store, row, SHAPE.sink_slots + (length + token) % tail_slots, head, row_stride, SHAPE)
     place, wanted = (first + token).to(tl.int64), fits & (token < count)
     key_ptrs = keys_ptr + entry * key_strides.batch + head * key_strides.head + place * key_strides.token
     value_ptrs = values_ptr + entry * value_strides.batch + head * value_strides.head + place * value_strides.token

@@ -156,8 +156,8 @@ def _share_a_mask(queries: tl.tuple, visible: tl.tuple, start: tl.tensor, stop: 
     """Whether all the queries have the same mask over these positions."""
     rows = _offsets(queries, tl.arange(0, QUERIES), visible)
     first_row, differences = tl.min(rows), 0
-    for first in range(start, tl.where(tl.max(rows) == first_row, start, stop), PAGE):
-        positions = first + tl.arange(0, PAGE)[None, :]
+    for first in range(start, tl.where(tl.max(rows) == first_row, start, stop), 32):
+        positions = first + tl.arange(0, 32)[None, :]
         inside = (positions >= visible.start) & (positions < stop)
         own = _load_mask(visible.mask + rows[:, None] + positions, visible.has_mask, inside)
         first_one = _load_mask(visible.mask + first_row + positions, visible.has_mask, inside)
@@ -176,7 +176,7 @@ def _attend_pages(
     table_ptr: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
-    page_words: tl.tensor,
+    page_stride: tl.tensor,
     CAPPED: tl.constexpr,
     SHAPE: tl.constexpr,
     KEY_LAYOUT: tl.constexpr,
@@ -202,7 +202,7 @@ def _attend_pages(
     factor *= queries.scale
     mean_scores = tl.zeros((SPLIT_PAGES, QUERIES), tl.float32)
     if SHAPE.centred:
-        mean_ptrs = as_bfloat16(keys_ptr) + KEY_LAYOUT.mean + page_ids.to(tl.int64) * page_words
+        mean_ptrs = as_bfloat16(keys_ptr) + KEY_LAYOUT.mean + page_ids.to(tl.int64) * page_stride
         mean_scores = dot_queries(query_ptrs, mean_ptrs, page < pages, SHAPE.key_dim) * queries.scale
     peak = tl.full((QUERIES,), LOWEST, tl.float32)
     masses = tl.zeros((SPLIT_PAGES, QUERIES), tl.float32)
@@ -214,17 +214,18 @@ def _attend_pages(
     positions = start + tl.arange(0, PAGE)
     mask = _load_mask(mask_ptr + positions, visible.has_mask, (positions >= visible.start) & (positions < stop))
 
+    tl.assume(pages > 0)
     for nth in range(pages):
-        page_offset = tl.sum(tl.where(page == nth, page_ids, 0)).to(tl.int64) * page_words
+        page_offset = tl.sum(tl.where(page == nth, page_ids, 0)).to(tl.int64) * page_stride
         this_page = page[:, None] == nth
         positions = start + nth * PAGE + tl.arange(0, PAGE)
         inside = (positions >= visible.start) & (positions < stop)
+        mean_score = tl.sum(tl.where(this_page, mean_scores, 0.0), 0)
         products = block_scores(keys_ptr + page_offset, key_levels_ptr, folded, KEY_LAYOUT)
         is_sink = load_scales(keys_ptr + page_offset, 0, KEY_LAYOUT) < 0
         biases = by_group(_bias(mask, inside & ~is_sink))
         # The next page's: bytes are too narrow for Triton's own prefetching.
         mask = _load_mask(mask_ptr + positions + PAGE, visible.has_mask, positions + PAGE < stop)
-        mean_score = tl.sum(tl.where(this_page, mean_scores, 0.0), 0)
         scores: tl.tuple = ()
         highest = tl.full((LANES, QUERIES), float("-inf"), tl.float32)
         for group in tl.static_range(GROUPS):
@@ -270,7 +271,7 @@ def _attend_pages(
         coded_ptrs = result_ptrs + (PLAIN_SUMS + SHAPE.value_dim)
         store_sums(coded_ptrs, stored, sums[index], tops[index], tile_at(VALUE_LAYOUT, index))
     if SHAPE.centred:
-        mean_ptrs = as_bfloat16(values_ptr) + VALUE_LAYOUT.mean + page_ids.to(tl.int64) * page_words
+        mean_ptrs = as_bfloat16(values_ptr) + VALUE_LAYOUT.mean + page_ids.to(tl.int64) * page_stride
         store_weighted(result_ptrs + PLAIN_SUMS, stored, mean_ptrs, page < pages, masses, SHAPE.value_dim)
 
 
@@ -278,7 +279,7 @@ def _attend_pages(
     do_not_specialize=[
         *("has_mask", "mask_batch_stride", "mask_head_stride", "mask_token_stride", "mask_start", "mask_stop"),
         *("causal", "lookback", "tokens", "group", "page_splits", "splits", "result_count", "key_codec", "value_codec"),
-        *("page_words", "tail_slots", "table_width"),
+        *("page_stride", "tail_slots", "table_width"),
     ],
     do_not_specialize_on_alignment=["mask_ptr"],
 )
@@ -306,8 +307,9 @@ def attend(
     result_count: tl.tensor,
     key_codec: tl.tensor,
     value_codec: tl.tensor,
-    page_words: tl.tensor,
+    page_stride: tl.tensor,
     tail_slots: tl.tensor,
+    row_stride: tl.tensor,
     table_width: tl.tensor,
     CAPPED: tl.constexpr,
     SHAPE: tl.constexpr,
@@ -367,7 +369,7 @@ def attend(
             _attend_exact(
                 queries=queries,
                 visible=visible,
-                token_ptrs=exact_at(store, row, slot, head, tail_slots, SHAPE),
+                token_ptrs=exact_at(store, row, slot, head, row_stride, SHAPE),
                 positions=tl.where(in_tail, tail_positions, sink_positions),
                 newest=tl.where(causal != 0, length - token_count + _number(queries, lanes) % token_count, length),
                 CAPPED=CAPPED,
@@ -391,7 +393,7 @@ def attend(
         table_ptr=store.page_table + row * table_width,
         start=start,
         stop=stop,
-        page_words=aligned(page_words, ALIGNMENT),
+        page_stride=aligned(page_stride, ALIGNMENT),
         CAPPED=CAPPED,
         SHAPE=SHAPE,
         KEY_LAYOUT=KEY_LAYOUT,

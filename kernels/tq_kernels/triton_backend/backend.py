@@ -1,22 +1,35 @@
 import functools
+import logging
+import warnings
 from typing import Any, NamedTuple
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
+from triton.runtime.errors import OutOfResources
 
 from ..backend import Backend
 from ..calls import Attention, Observed, Spans
 from ..format import PAGE, Codec, divide_up, page_count
+from ..plan import Plan
 from ..pool import Blocks, Pool
 from ..store import UNLIMITED, Store
 from ..tensors import largest_finite
+from ..torch_backend.attend import attend_in_chunks
+from ..torch_backend.backend import TorchBackend
 from . import append, attend, codes, finish, pack
 from .products import QUERIES
-from .tiles import layout_of
+from .tiles import Layout, layout_of
 from .views import store_arguments
 
 _WARPS_A_MULTIPROCESSOR = 8  # what fits at the attention kernel's register use
 _PACKERS_A_MULTIPROCESSOR = 2
+
+
+@triton.jit
+def _nothing(pointer: tl.tensor) -> None:
+    pass
 
 
 class Strides(NamedTuple):
@@ -48,6 +61,13 @@ def _page_splits(store: Store, programs: int) -> int:
     return max(1, min(store.table_width, waves * resident // programs))
 
 
+@functools.cache
+def _announce(keys: Layout, values: Layout) -> None:
+    logging.getLogger("tq_hf").warning(
+        "tq-hf: loading a GPU attention kernel. The first time on a machine it is compiled, which takes about 15 s."
+    )
+
+
 def _no_flags(store: Store) -> Tensor:
     """Stands in for an absent mask, which is never read, so that one compiled kernel serves with and without."""
     if "no flags" not in store.launch_arguments:
@@ -58,10 +78,19 @@ def _no_flags(store: Store) -> Tensor:
 class TritonBackend(Backend):
     name = "triton"
 
+    def __init__(self) -> None:
+        self.too_large: set[Plan] = set()  # for the GPU's shared memory
+
+    def try_out(self, device: torch.device) -> None:
+        """Raises if Triton cannot build its launchers, for which it needs a C compiler and Python's headers."""
+        self.launch(_nothing, (1,), device, pointer=torch.empty(1, device=device))
+
     def launch(self, kernel: Any, grid: tuple[int, ...], device: torch.device, **arguments: Any) -> None:
-        # Triton launches on the current device, wherever the tensors are.
-        with torch.cuda.device(device if device.type == "cuda" else -1):
-            kernel[grid](**arguments)
+        if device.type != "cuda" or device.index == torch.cuda.current_device():
+            kernel.run(grid=grid, warmup=False, **arguments)
+            return
+        with torch.cuda.device(device):  # Triton launches on the current device, wherever the tensors are
+            kernel.run(grid=grid, warmup=False, **arguments)
 
     def append(self, store: Store, keys: Tensor, values: Tensor, spans: Spans | None) -> None:
         token_blocks = divide_up(spans.longest if spans else keys.shape[2], append.TOKENS.value)
@@ -78,10 +107,38 @@ class TritonBackend(Backend):
             tokens=keys.shape[2],
             token_blocks=token_blocks,
             tail_slots=store.tail_slots,
+            row_stride=store.row_stride,
             max_length=store.policy.max_length,
         )
 
     def pack(self, store: Store, observed: Observed, spans: Spans | None) -> None:
+        if self.fuses(store):
+            try:
+                return self._pack(store, observed, spans)
+            except OutOfResources as error:  # raised before the kernel runs
+                self._give_up(store, error)
+        TorchBackend().pack(store, observed, spans)
+
+    def attend(self, store: Store, query: Tensor, attention: Attention, spans: Spans | None) -> Tensor:
+        if self.fuses(store):
+            try:
+                return self._attend(store, query, attention, spans)
+            except OutOfResources as error:
+                self._give_up(store, error)
+        return attend_in_chunks(self, store, query, attention, spans)
+
+    def fuses(self, store: Store) -> bool:
+        return store.plan not in self.too_large
+
+    def _give_up(self, store: Store, error: Exception) -> None:
+        self.too_large.add(store.plan)
+        warnings.warn(
+            f"TurboQuantCache's kernels for heads of {store.key_dim} channels do not fit this GPU ({error}). These "
+            "layers stay compressed, but attend more slowly. Fewer bits may fit, or list them in skip_layers.",
+            stacklevel=2,
+        )
+
+    def _pack(self, store: Store, observed: Observed, spans: Spans | None) -> None:
         query, real, policy, shared = observed.query, observed.real, store.policy, store_arguments(store)
         sides = _span_count(store, spans) * store.heads * 2
         most_due = (store.tail_slots - policy.window) // PAGE
@@ -105,8 +162,9 @@ class TritonBackend(Backend):
             real_stop=0 if real is None else observed.real_start + real.shape[1],
             shares=shares,
             page_count=len(store.pool.pages),
-            page_words=store.plan.page_words,
+            page_stride=store.page_stride,
             tail_slots=store.tail_slots,
+            row_stride=store.row_stride,
             table_width=store.table_width,
             window=policy.window,
             granule=policy.granule,
@@ -114,7 +172,7 @@ class TritonBackend(Backend):
             fit_tokens=policy.fit_tokens,
         )
 
-    def attend(self, store: Store, query: Tensor, attention: Attention, spans: Spans | None) -> Tensor:
+    def _attend(self, store: Store, query: Tensor, attention: Attention, spans: Spans | None) -> Tensor:
         batch, query_heads, tokens, _ = query.shape
         mask, group, longest = attention.mask, query_heads // store.heads, spans.longest if spans else tokens
         mask_strides = Strides(0, 0, 0) if mask is None else _strides(mask)
@@ -136,6 +194,7 @@ class TritonBackend(Backend):
         }
         for key_codec, value_codec in store.plan.tiers:
             keys, values = layout_of(store.plan.codecs[key_codec]), layout_of(store.plan.codecs[value_codec])
+            _announce(keys, values)
             self.launch(
                 attend.attend,
                 (heads * splits, query_blocks, QUERIES.value if mask_strides.head or mask_strides.token else 1),
@@ -156,8 +215,9 @@ class TritonBackend(Backend):
                 lookback=attention.lookback,
                 key_codec=key_codec,
                 value_codec=value_codec,
-                page_words=store.plan.page_words,
+                page_stride=store.page_stride,
                 tail_slots=store.tail_slots,
+                row_stride=store.row_stride,
                 table_width=store.table_width,
                 CAPPED=attention.softcap > 0,
                 KEY_LAYOUT=keys,

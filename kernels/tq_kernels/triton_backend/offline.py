@@ -37,6 +37,7 @@ class CompilingBackend(TritonBackend):
     def __init__(self, capability: int) -> None:
         if triton.knobs.runtime.interpret:
             raise ValueError("Triton cannot compile while it interprets. Unset TRITON_INTERPRET.")
+        super().__init__()
         self.gpu = _AbsentGpu(capability)
         self.launches: list[Any] = []
 

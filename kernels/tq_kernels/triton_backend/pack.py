@@ -149,13 +149,13 @@ def _sinks_stop(real: tl.tuple, packed: tl.tensor, due: tl.tensor, free_slots: t
 
 
 @triton.jit
-def _keep_sinks(store: tl.tuple, row: tl.tensor, tail: tl.tuple, SHAPE: tl.constexpr) -> None:
+def _keep_sinks(store: tl.tuple, row: tl.tensor, row_stride: tl.tensor, tail: tl.tuple, SHAPE: tl.constexpr) -> None:
     """For all of the row's heads."""
     used = tl.load(store.counts + row * COUNTS + SINKS)
     position = next_real(tail.real, tail.packed, tail.sinks_stop)
     while position < tail.sinks_stop:
-        source_ptr = exact_at(store, row, SHAPE.sink_slots + position % tail.slots, 0, tail.slots, SHAPE)
-        target_ptr = exact_at(store, row, used, 0, tail.slots, SHAPE)
+        source_ptr = exact_at(store, row, SHAPE.sink_slots + position % tail.slots, 0, row_stride, SHAPE)
+        target_ptr = exact_at(store, row, used, 0, row_stride, SHAPE)
         for first in range(0, SHAPE.heads * SHAPE.channels, 512):
             index = first + tl.arange(0, 512)
             exists = index < SHAPE.heads * SHAPE.channels
@@ -182,7 +182,7 @@ def _has_pages(
 @triton.jit(
     do_not_specialize=[
         *("tokens", "group", "has_real", "real_stride", "real_start", "real_stop", "shares"),
-        *("page_count", "page_words", "tail_slots", "table_width", "window", "granule", "stretched", "fit_tokens"),
+        *("page_count", "page_stride", "tail_slots", "table_width", "window", "granule", "stretched", "fit_tokens"),
     ],
     do_not_specialize_on_alignment=["real_ptr"],
 )
@@ -202,8 +202,9 @@ def pack(
     real_stop: tl.tensor,
     shares: tl.tensor,
     page_count: tl.tensor,
-    page_words: tl.tensor,
+    page_stride: tl.tensor,
     tail_slots: tl.tensor,
+    row_stride: tl.tensor,
     table_width: tl.tensor,
     window: tl.tensor,
     granule: tl.tensor,
@@ -230,7 +231,7 @@ def pack(
     real = Real(real_ptr + entry * real_stride, has_real, real_start, real_stop)
     sinks_stop = _sinks_stop(real, packed, due, SHAPE.sink_slots - tl.load(counts_ptr + SINKS))
     first_channel = side * SHAPE.key_dim
-    tokens_ptr = exact_at(store, row, SHAPE.sink_slots, head, tail_slots, SHAPE) + first_channel
+    tokens_ptr = exact_at(store, row, SHAPE.sink_slots, head, row_stride, SHAPE) + first_channel
     dim = tl.where(side == KEYS, SHAPE.key_dim, SHAPE.value_dim)
     tail = Tail(tokens_ptr, tail_slots, dim, packed, due, length, sinks_stop, real)
     own = row * SHAPE.heads + head
@@ -267,7 +268,7 @@ def pack(
         _pack_page(
             tail=tail,
             page=page,
-            page_ptr=store.pages + tl.load(table_ptr + page).to(tl.int64) * page_words,
+            page_ptr=store.pages + tl.load(table_ptr + page).to(tl.int64) * page_stride,
             entry_ptr=entry_ptr,
             constants_ptr=store.constants,
             order_ptr=order_ptr,
@@ -278,6 +279,6 @@ def pack(
         )
     if due > packed:  # noqa: SIM102 (Triton evaluates both sides of `and`)
         if is_last_program(counts_ptr, 2 * shares * SHAPE.heads):
-            _keep_sinks(store, row, tail, SHAPE)
+            _keep_sinks(store, row, row_stride, tail, SHAPE)
             tl.store(counts_ptr + FITTED, 1, fitting)
             tl.store(counts_ptr + PACKED, due)

@@ -19,8 +19,8 @@ _HEADROOM = tl.constexpr(2.0**14)  # lifts weights to the top of fp16's range, s
 def dot_queries(query_ptrs: tl.tensor, vector_ptrs: tl.tensor, exists: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
     """[vectors, QUERIES]. Means and exact tokens can dwarf what is coded, so their products keep fp32's precision."""
     scores = tl.zeros((vector_ptrs.shape[0], QUERIES), tl.float32)
-    for first in tl.range(0, DIM, 32, num_stages=1):
-        channel = first + tl.arange(0, 32)
+    for first in tl.range(0, DIM, 16, num_stages=1):
+        channel = first + tl.arange(0, 16)
         vectors = tl.load(vector_ptrs[:, None] + channel[None, :], exists[:, None] & (channel < DIM)[None, :], 0.0)
         queries = tl.load(query_ptrs[None, :] + channel[:, None], (channel < DIM)[:, None], 0.0)
         scores = tl.dot(vectors.to(tl.float32), queries.to(tl.float32), scores, input_precision="tf32x3")
@@ -37,8 +37,8 @@ def store_weighted(
     DIM: tl.constexpr,
 ) -> None:
     """Store each query's sum of the vectors under weights [vectors, QUERIES]."""
-    for first in tl.range(0, DIM, 32, num_stages=1):
-        channel = first + tl.arange(0, 32)[:, None]
+    for first in tl.range(0, DIM, 16, num_stages=1):
+        channel = first + tl.arange(0, 16)[:, None]
         vectors = tl.load(vector_ptrs[None, :] + channel, exists[None, :] & (channel < DIM), 0.0)
         sums = tl.dot(vectors.to(tl.float32), weights, input_precision="tf32x3")
         tl.store(output_ptrs[None, :] + channel, sums, stored[None, :] & (channel < DIM))
@@ -65,8 +65,9 @@ def _fold_tile(
 ) -> tl.tuple:
     stream = tl.arange(0, TILE.size)[:, None]
     lower, upper = zero_sums(TILE)
-    for first in tl.range(TILE.first_rank, TILE.stop_rank, 16, num_stages=1):  # unrolled, it would spill registers
-        rank = first + tl.arange(0, 16)
+    step: tl.constexpr = 32 if TILE.stop_rank - TILE.first_rank > 32 else 16  # with no loop, it would spill registers
+    for first in tl.range(TILE.first_rank, TILE.stop_rank, step, num_stages=1):
+        rank = first + tl.arange(0, step)
         queries = (_ranked(query_ptrs, order_ptr, stretch_ptr, rank, TILE.stop_rank) / factor[None, :]).to(tl.float16)
         rotation_ptrs = rotation_ptr + (TILE.coord + stream) * DIM + rank[None, :]
         exists = (stream < TILE.valid) & (rank < TILE.stop_rank)[None, :]

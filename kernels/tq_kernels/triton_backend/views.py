@@ -111,9 +111,9 @@ def span_at(spans_ptr: tl.tensor, index: tl.tensor, tokens: tl.tensor) -> tl.tup
 
 @triton.jit
 def exact_at(
-    store: tl.tuple, row: tl.tensor, slot: tl.tensor, head: tl.tensor, tail_slots: tl.tensor, SHAPE: tl.constexpr
+    store: tl.tuple, row: tl.tensor, slot: tl.tensor, head: tl.tensor, row_stride: tl.tensor, SHAPE: tl.constexpr
 ) -> tl.tensor:
-    return store.exact + ((row * (SHAPE.sink_slots + tail_slots) + slot) * SHAPE.heads + head) * SHAPE.channels
+    return store.exact + row * row_stride + (slot * SHAPE.heads + head).to(tl.int64) * SHAPE.channels
 
 
 @triton.jit

@@ -1,0 +1,92 @@
+"""transformers' continuous batching, with its own cache and with ours."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from tq_hf import enable
+from tq_hf.internals import held_bytes
+
+from .meters import Result, interleaved
+from .shapes import Workload, llama_8b, ours
+
+STOCK = "stock engine"
+_BLOCK = 256  # tokens, the engine's default
+_BATCH_TOKENS = 1024
+
+
+@contextlib.contextmanager
+def _manager(network: Any, bits: float | None, tokens: int) -> Iterator[Any]:
+    """With the memory that the stock engine needs for so many tokens."""
+    batching = transformers.ContinuousBatchingConfig(
+        num_blocks=-(-tokens // _BLOCK), max_batch_tokens=_BATCH_TOKENS, allow_block_sharing=False, safety_margin=0.0
+    )
+    with enable(network, bits=bits) if bits else contextlib.nullcontext():
+        manager = network.init_continuous_batching(GenerationConfig(do_sample=False, eos_token_id=-1), batching)
+        manager.warmup()
+        try:
+            yield manager
+        finally:
+            manager.destroy()
+
+
+class Capacity(NamedTuple):
+    requests: int
+    nbytes: int
+
+
+def requests_held(network: Any, bits: float | None, *, tokens: int, room_for: int) -> Capacity:
+    """Asks the engine's own allocator for requests until it refuses."""
+    from transformers.generation.continuous_batching import RequestState
+
+    with _manager(network, bits, room_for * tokens) as manager:
+        cache, requests = manager.batch_processor.cache, 0
+        while cache.can_store_request_tokens(RequestState(request_id=str(requests), initial_tokens=[]), tokens):
+            requests += 1
+        return Capacity(requests, held_bytes(cache))
+
+
+def capacity(work: Workload, device: torch.device) -> Iterator[Result]:
+    """Only the shapes of the heads matter, so one narrow layer stands for the model."""
+    config = llama_8b(1)
+    config.update({"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64, "max_position_embeddings": 8192})
+    with device:
+        network = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    tokens = work.serving_size[1]
+    for name, bits in ((STOCK, None), (ours(4), 4)):
+        held = requests_held(network, bits, tokens=tokens, room_for=32)
+        each, note = held.nbytes / held.requests, f"{held.requests} requests in {held.nbytes / 1e6:.0f} MB"
+        yield Result(
+            f"serving: a Llama-3.1-8B layer's pool for {tokens:,} tokens", name, "bytes", each, each, each, note=note
+        )
+
+
+def throughput(work: Workload, network: Any) -> Iterator[Result]:
+    """From the first request's arrival to the last token, and while all requests decode."""
+    requests, tokens = work.serving_size
+    prompts = torch.randint(network.config.vocab_size, (requests, tokens)).tolist()
+    decoding: dict[str, list[float]] = {STOCK: [], ours(4): []}
+
+    def serve(name: str) -> float:
+        with _manager(network, None if name == STOCK else 4, requests * (tokens + work.steps + _BLOCK)) as manager:
+            manager.start()
+            manager.add_requests(prompts, max_new_tokens=work.steps, record_timestamps=True)
+            results = [manager.get_result(timeout=3600) for _ in prompts]
+        times = [result.timestamps for result in results]
+        all_started, end = max(own[0] for own in times), max(own[-1] for own in times)
+        decoding[name].append((end - all_started) / sum(time > all_started for own in times for time in own))
+        return (end - min(result.created_time for result in results)) / (requests * work.steps)
+
+    case = f"serving {work.model_name}, {requests} × {tokens:,}"
+    whole = interleaved(
+        f"{case}, a token with its prefill", {name: functools.partial(serve, name) for name in decoding}, 1
+    )
+    alone = interleaved(f"{case}, a decoded token", {name: own.pop for name, own in decoding.items()}, 1)
+    for result in (*whole.values(), *alone.values()):
+        result.note = f"{1 / result.median:.1f} tokens a second"
+        yield result

@@ -1,0 +1,124 @@
+"""Forks, spawned workers, read-only installs and tensor parallelism. Each runs in processes of its own."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from helpers import ROOT, child_environment, run_python
+
+FORK = """
+import multiprocessing, sys, torch, helpers, tq_hf
+
+def use(_=None):
+    torch.manual_seed(0)
+    cache, index = helpers.filled(*torch.randn(2, 1, 2, 600, 64)), tq_hf.VectorIndex(64)
+    index.add(vectors := torch.randn(2000, 64))
+    return round(float(helpers.feed(cache, *torch.randn(2, 1, 2, 1, 64)).sum()), 4), int(index.search(vectors[7], 1)[1])
+
+torch.set_num_threads(int(sys.argv[1]))
+expected = use()
+with multiprocessing.get_context("fork").Pool(2, torch.set_num_threads, [1]) as pool:
+    print(pool.map_async(use, range(2)).get(120) == [expected] * 2)
+"""
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_cache_and_an_index_work_after_a_fork(threads):
+    assert run_python("-c", FORK, threads).strip() == "True"
+
+
+def test_spawned_workers_each_get_their_own_prefix(tmp_path):
+    script = """
+import torch, torch.multiprocessing, helpers
+
+def branch(rank, cache, barrier):
+    new = torch.full((1, 2, 10, 64), rank + 1.0)
+    helpers.feed(cache, new, new)
+    barrier.wait(120)
+    assert torch.equal(cache.layers[0].keys[:, :, 301:], new)
+
+if __name__ == "__main__":
+    cache = helpers.filled(*torch.randn(2, 1, 2, 300, 64))
+    helpers.feed(cache, *torch.randn(2, 1, 2, 1, 64))
+    before = cache.layers[0].keys
+    torch.multiprocessing.spawn(branch, (cache, torch.multiprocessing.get_context("spawn").Barrier(2)), nprocs=2)
+    helpers.feed(cache, *torch.randn(2, 1, 2, 1, 64))
+    print(torch.equal(cache.layers[0].keys[:, :, :301], before))
+"""
+    (tmp_path / "script.py").write_text(script)
+    assert run_python(tmp_path / "script.py").strip() == "True"
+
+
+def test_two_tensor_parallel_ranks_agree_with_one_and_keep_their_own_files(tmp_path):
+    script = """
+import os, sys, torch, helpers, pytest, tq_hf, transformers
+
+def logits(model):
+    cache, tokens = tq_hf.TurboQuantCache(model.config, bits=8), torch.arange(303)[None] * 7 % 128
+    with torch.no_grad():
+        model(tokens[:, :300], **helpers.using(cache))
+        return model(tokens[:, 300:], **helpers.using(cache)).logits, cache
+
+folder, rank = sys.argv[1], int(os.environ["RANK"])
+whole = helpers.tiny_model()
+expected, _ = logits(whole)
+whole.save_pretrained(f"{folder}/model{rank}")
+model = transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/model{rank}", tp_plan="auto")
+own, cache = logits(model)
+assert (cache.layers[0].store.heads, helpers.packed_tokens(cache)) == (1, 128)
+assert helpers.relative_error(own, expected) < 0.01
+cache.save(f"{folder}/{rank}")
+torch.distributed.barrier()
+assert tq_hf.TurboQuantCache.load(f"{folder}/{rank}", model.config).get_seq_length() == 303
+with pytest.raises(ValueError, match=f"tensor-parallel rank {1 - rank} of 2"):
+    tq_hf.TurboQuantCache.load(f"{folder}/{1 - rank}", model.config)
+print("agreed")
+"""
+    (tmp_path / "script.py").write_text(script)
+    launch = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2)
+    assert run_python(*launch, tmp_path / "script.py", tmp_path).count("agreed") == 2
+
+
+@pytest.fixture
+def in_a_copy(tmp_path):
+    """Runs the smallest kernel from a copy of the package, and returns its output and what was said."""
+    shutil.copytree(
+        ROOT / "kernels" / "tq_kernels", tmp_path / "tq_kernels", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    script = """
+import torch
+from tq_kernels.format import Codec, Segment
+from tq_kernels.numba_backend.backend import NumbaBackend
+from tq_kernels.pool import Blocks
+
+blocks = Blocks(torch.zeros(1, 16, dtype=torch.int16), torch.ones(1, 1, 128, dtype=torch.bfloat16), None)
+print(float(NumbaBackend().decode(blocks, Codec((Segment(2, 1, curve=1),), 2, False), torch.zeros(1, 2))[0, 0, 0]))
+"""
+
+    def run(**variables):
+        environment = child_environment() | {"PYTHONPATH": str(tmp_path), "NUMBA_CACHE_DIR": ""} | variables
+        done = subprocess.run(
+            [sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True
+        )
+        return float(done.stdout), done.stderr
+
+    return run
+
+
+def test_a_kernel_is_compiled_again_when_any_source_file_changes(in_a_copy, tmp_path):
+    level, said = in_a_copy()
+    assert (level, said.count("compiling its CPU kernels")) == (-0.3125, 1)
+    assert in_a_copy() == (level, "")
+    helper = tmp_path / "tq_kernels" / "numba_backend" / "simd.py"
+    helper.write_text(helper.read_text().replace('self.call("fmuladd", left, right, addend)', "addend"))
+    assert in_a_copy()[0] != level
+
+
+def test_with_nowhere_to_write_the_kernels_run_and_say_how_to_keep_them(in_a_copy, tmp_path):
+    """Files in place of the folders, since permissions do not bind root."""
+    (tmp_path / "tq_kernels" / "numba_backend" / "__pycache__").touch()
+    (tmp_path / "home").touch()
+    level, said = in_a_copy(HOME=str(tmp_path / "home"), XDG_CACHE_HOME=str(tmp_path / "home"))
+    assert (level, said.count("set NUMBA_CACHE_DIR")) == (-0.3125, 1)

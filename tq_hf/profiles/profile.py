@@ -1,0 +1,184 @@
+"""The public profile."""
+
+import functools
+import hashlib
+import os
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+from transformers import PreTrainedConfig
+
+from ..checks import MAX_DIM, require_integer
+from ..files.container import Format, OpenFile
+from ..model_shape import model_shape
+from ..recipes.adaptive import split_points
+from ..recipes.options import Allocation
+from .allocation import Sensitivity, allocate
+from .passages import built_in_texts
+from .sensitivity import FEWEST_TOKENS, measure_passage
+
+_FORMAT = Format("tq-hf profile", version=1)
+_MOST_TOKENS = 2176  # of a passage
+_MOST_TEXTS = 1000
+
+
+class Profile:
+    """How much each KV head's error matters to one model. With it, a cache gives each head the bits that it needs.
+
+    Make one with `Profile.measure` or `Profile.load`. One profile serves every `bits`.
+    """
+
+    def __init__(self, header: dict[str, Any], sensitivity: Sensitivity) -> None:
+        self._header = header
+        self._sensitivity = sensitivity
+        contents = repr(header).encode() + b"".join(tensor.numpy().tobytes() for tensor in sensitivity)
+        self._digest = hashlib.sha256(contents).digest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Profile) and other._digest == self._digest
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __repr__(self) -> str:
+        layers, heads = self._sensitivity.keys.shape[:2]
+        return f"<Profile of {_title(self._header)}: {layers} layers of {heads} KV heads>"
+
+    @classmethod
+    def measure(cls, model: Any, tokenizer: Any, texts: Iterable[str] | None = None) -> "Profile":
+        """Run the model forwards and backwards over some passages. Its weights get no gradients.
+
+        Args:
+            texts: a passage each, of at least 320 tokens; a long one loses its middle. The predictions at each one's
+                end count, so some should end by recalling their start. By default, built-in prose, code, dialogue
+                and recall.
+        """
+        passages = _passages(model, tokenizer, built_in_texts() if texts is None else texts)
+        generator, modes = torch.Generator().manual_seed(0), {module: module.training for module in model.modules()}
+        try:
+            model.eval()
+            with torch.inference_mode(False), torch.enable_grad():
+                measured = [
+                    measure_passage(model, torch.tensor([tokens], device=model.device), generator)
+                    for tokens in tqdm(passages, desc="Profiling", unit="passage")
+                ]
+        finally:
+            for module, training in modes.items():
+                module.training = training
+        header = {
+            "name": model.config.name_or_path,
+            "model": _identity(model.config),
+            "layers": measured[0].layers,
+            "key_dim": measured[0].key_dim,
+            "value_dim": measured[0].value_dim,
+        }
+        return cls(header, _averaged([passage.sensitivity for passage in measured]))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one small safetensors file."""
+        _FORMAT.write(path, *fields_of(self))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Profile":
+        with _FORMAT.reading(path, torch.device("cpu")) as file:
+            return profile_in(file)
+
+
+def fields_of(profile: Profile) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """For a file's header, and its tensors. A cache's file holds its profile in the same way."""
+    tensors = {f"profile.{name}": tensor for name, tensor in profile._sensitivity._asdict().items()}
+    return {"profile": profile._header}, tensors
+
+
+def profile_in(file: OpenFile) -> Profile:
+    stored = file.header["profile"]
+    header = {
+        "name": str(stored["name"]),
+        "model": dict(stored["model"]),
+        "layers": [require_integer("A layer's index", layer, 0) for layer in stored["layers"]],
+        **{name: require_integer(name, stored[name], 8, MAX_DIM) for name in ("key_dim", "value_dim")},
+    }
+    lead = file.tensor("profile.keys", torch.float32, len(header["layers"]), None, None, None).shape[:2]
+
+    def matrices(name: str, dim: int) -> Tensor:
+        runs = len(split_points(dim)) + 1
+        tensor = file.tensor(f"profile.{name}", torch.float32, *lead, runs, runs).cpu()
+        if not tensor.numel() or not (tensor.isfinite() & (tensor >= 0)).all():
+            raise ValueError(f"profile.{name} is empty, negative or not finite.")
+        return tensor
+
+    key_dim, value_dim = header["key_dim"], header["value_dim"]
+    return Profile(
+        header, Sensitivity(matrices("keys", key_dim), matrices("values", value_dim), matrices("logits", key_dim))
+    )
+
+
+def head_shares(profile: Profile) -> dict[int, list[float]]:
+    """By layer, each head's share of the harm that equal noise in all of them would do."""
+    shares = profile._sensitivity.keys.sum((2, 3)) + profile._sensitivity.values.sum((2, 3))
+    return dict(zip(profile._header["layers"], shares.tolist(), strict=True))
+
+
+def require_its_model(profile: Profile, config: PreTrainedConfig) -> None:
+    own, other = profile._header, {"name": config.name_or_path, "model": _identity(config)}
+    for field, value in own["model"].items():
+        if other["model"].get(field) != value:
+            raise ValueError(
+                f"This profile was measured on {_title(own)}, which has {field}={value}, but {_title(other)} has "
+                f"{other['model'].get(field)}. Measure one for this model with Profile.measure or `tq-eval profile`."
+            )
+    names = {os.path.basename(header["name"].rstrip("/\\")).lower() for header in (own, other)}
+    if len(names - {""}) > 1:
+        warnings.warn(
+            f"This profile was measured on {_title(own)}. {_title(other)} has the same shape, but if its weights "
+            "differ, measure a profile for it.",
+            stacklevel=3,
+        )
+
+
+@functools.lru_cache(maxsize=32)  # every new cache asks again
+def allocation_of(profile: Profile, bits: float, skipped: tuple[int, ...]) -> Allocation | None:
+    header = profile._header
+    kept = [nth for nth, layer in enumerate(header["layers"]) if layer not in skipped]
+    if not kept:
+        return None
+    sensitivity = Sensitivity(*(tensor[kept] for tensor in profile._sensitivity))
+    return allocate(sensitivity, [header["layers"][nth] for nth in kept], header["key_dim"], header["value_dim"], bits)
+
+
+def _title(header: dict[str, Any]) -> str:
+    return header["name"] or f"a {header['model'].get('model_type')} model"
+
+
+def _identity(config: PreTrainedConfig) -> dict[str, Any]:
+    return model_shape(config) | {"vocab_size": getattr(config.get_text_config(decoder=True), "vocab_size", None)}
+
+
+def _passages(model: Any, tokenizer: Any, texts: Iterable[str]) -> list[list[int]]:
+    texts = [texts] if isinstance(texts, str) else list(texts)
+    if not 0 < len(texts) <= _MOST_TEXTS or not all(isinstance(text, str) for text in texts):
+        raise ValueError(f"texts must be 1 to {_MOST_TEXTS} strings. Leave it out to use the built-in ones.")
+    context = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", _MOST_TOKENS)
+    most, passages = min(context, _MOST_TOKENS), []
+    for nth, text in enumerate(texts):
+        tokens = tokenizer(text, verbose=False).input_ids
+        if len(tokens) > most:
+            tokens = tokens[: most // 2] + tokens[-(most // 2) :]
+        if len(tokens) < FEWEST_TOKENS:
+            raise ValueError(
+                f"Text {nth} gives this model {len(tokens)} tokens, and a profile needs at least {FEWEST_TOKENS}: "
+                "in a shorter one nothing is packed."
+            )
+        passages.append(tokens)
+    return passages
+
+
+def _averaged(passages: list[Sensitivity]) -> Sensitivity:
+    """Each passage gets the same say, however sensitive it is as a whole."""
+    keys, values, logits = (torch.stack(field) for field in zip(*passages, strict=True))
+    totals = (keys.sum((1, 2, 3, 4), keepdim=True) + values.sum((1, 2, 3, 4), keepdim=True)).clamp_min(1e-30)
+    return Sensitivity((keys / totals).mean(0), (values / totals).mean(0), logits.mean(0))

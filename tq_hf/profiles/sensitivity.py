@@ -1,0 +1,154 @@
+"""What coding error would cost in each head, from the gradients of a model's own predictions.
+
+Squared gradients of the log-probability of sampled labels estimate the KL that unit noise in a cached value causes.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer
+
+from tq_kernels.format import KEYS, PAGE, VALUES
+from tq_kernels.torch_backend.fit import by_token, page_means
+
+from ..cache.compat import CACHE_KEYWORD
+from ..cache.growing import GrowingLayer
+from ..cache.layout import compressible_layers
+from ..cache.lazy import stand_ins
+from ..cache.sdpa import AttentionCall
+from ..cache.settings import Settings
+from ..recipes.adaptive import AdaptiveRecipe, split_points
+from ..recipes.options import Options
+from .allocation import Sensitivity
+
+SCORED = 128  # tokens at the end of a passage, whose predictions count
+FEWEST_TOKENS = SCORED + PAGE + AdaptiveRecipe().window
+_LABEL_SAMPLES = 4
+
+
+class _Prefill:
+    """A step that attends exactly, while a real layer fits its basis as it would in use."""
+
+    filled = None
+    is_decoded = False
+
+    def __init__(self, probe: "_Probe", keys: Tensor, values: Tensor) -> None:
+        self.probe, self.tokens = probe, (keys, values)
+        self.packed_step = probe.packed.begin_step(keys, values)
+
+    def dense(self, side: int) -> Tensor:
+        return self.tokens[side]
+
+    def attend(self, call: AttentionCall) -> Tensor:
+        return call.over(*self.tokens)
+
+    def observe(self, call: AttentionCall) -> None:
+        squares = (call.query[0].float() * call.scale).square()
+        self.probe.query_energy = squares.unflatten(0, (self.tokens[KEYS].shape[1], -1)).mean((1, 2))
+        self.packed_step.observe(call)
+
+
+class _Probe(DynamicLayer):
+    """An exact layer, whose prefilled tokens then become leaves of the autograd graph."""
+
+    leaves: tuple[Tensor, Tensor]
+
+    def __init__(self, packed: GrowingLayer) -> None:
+        super().__init__()
+        self.packed = packed
+        self.is_sliding = packed.is_sliding
+        self.query_energy: Tensor | None = None  # [heads, key dim]; only SDPA shows it
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if not self.get_seq_length():
+            keys, values = super().update(key_states, value_states)
+            return stand_ins(_Prefill(self, keys, values), keys, values, keys.shape[2], keys.dtype)
+        self.leaves = (self.keys.requires_grad_(), self.values.requires_grad_())
+        return super().update(key_states, value_states)
+
+
+class _QuietSettings(Settings):
+    def warn_once(self, message: str) -> None:
+        """The profile is the cure for what a cache would warn of."""
+
+
+class Measured(NamedTuple):
+    layers: list[int]
+    key_dim: int
+    value_dim: int
+    sensitivity: Sensitivity
+
+
+def measure_passage(model: Any, tokens: Tensor, generator: torch.Generator) -> Measured:
+    """tokens is [1, at least FEWEST_TOKENS]."""
+    cache, settings = DynamicCache(config=model.config), _QuietSettings(Options.checked(bits=8), "auto")
+    windows = compressible_layers(cache.layers, model.config.get_text_config(decoder=True))
+    for index, window in windows.items():
+        cache.layers[index] = _Probe(GrowingLayer(settings, index, window))
+    with torch.no_grad():
+        model(tokens[:, :-SCORED], use_cache=True, logits_to_keep=1, **{CACHE_KEYWORD: cache})
+    probes = {index: cache.layers[index] for index in windows if cache.layers[index].get_seq_length()}
+    if not probes:
+        raise ValueError("This model has no layer that TurboQuantCache compresses, so there is nothing to profile.")
+    if len({(probe.keys.shape, probe.values.shape) for probe in probes.values()}) > 1:
+        raise ValueError("A profile needs all compressed layers to have heads of the same number and size.")
+
+    log_probs = model(tokens[:, -SCORED:], use_cache=True, **{CACHE_KEYWORD: cache}).logits[0].float().log_softmax(1)
+    leaves = [leaf for probe in probes.values() for leaf in probe.leaves]
+    squares = _squared_gradients(log_probs, leaves, generator)
+    layers = [_layer_sensitivity(probe, *squares[2 * nth : 2 * nth + 2]) for nth, probe in enumerate(probes.values())]
+    sensitivity = Sensitivity(*(torch.stack(field) for field in zip(*layers, strict=True)))
+    return Measured(list(probes), leaves[KEYS].shape[3], leaves[VALUES].shape[3], sensitivity)
+
+
+def _squared_gradients(log_probs: Tensor, leaves: list[Tensor], generator: torch.Generator) -> list[Tensor]:
+    squares = [torch.zeros_like(leaf, dtype=torch.float32) for leaf in leaves]
+    try:
+        labels = log_probs.detach().exp().cpu().multinomial(_LABEL_SAMPLES, replacement=True, generator=generator)
+        for sample in labels.to(log_probs.device).split(1, dim=1):
+            gradients = torch.autograd.grad(log_probs.gather(1, sample).sum(), leaves, retain_graph=True)
+            for total, gradient in zip(squares, gradients, strict=True):
+                total += gradient.float().square()
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise ValueError(
+            f"A profile needs gradients, and this model cannot back-propagate to its cache ({error}). Load it outside "
+            "inference mode, with unquantized weights and attn_implementation='sdpa'."
+        ) from error
+    if not all(total.isfinite().all() for total in squares):
+        raise ValueError("This model's gradients overflow. Profile it in bfloat16 or float32.")
+    return squares
+
+
+def _by_run(ranked: Tensor) -> Tensor:
+    """[..., dim] -> [..., runs], summed between the ranks at which a codec may change its width."""
+    return torch.stack([run.sum(-1) for run in ranked.tensor_split(split_points(ranked.shape[-1]), -1)], -1)
+
+
+def _layer_sensitivity(probe: _Probe, key_squares: Tensor, value_squares: Tensor) -> Sensitivity:
+    probe.packed.pack_unseen()
+    store, packed = probe.packed.store, probe.packed.packed
+    assert store is not None
+    coded = slice(store.sink_slots, packed)
+
+    def in_basis(side: int, energy: Tensor, stretch_power: int) -> Tensor:
+        """[heads, tokens, dim] -> [heads, tokens, runs]"""
+        order, stretch = (field[0, :, None, store.channels(side)] for field in (store.rows.order, store.rows.stretch))
+        return _by_run(energy.take_along_dim(order.long(), 2) * stretch**stretch_power).cpu()
+
+    def coded_energy(side: int) -> Tensor:
+        tokens = probe.leaves[side].detach()[0, :, :packed].float()
+        is_counted = torch.arange(packed, device=tokens.device) >= store.sink_slots
+        residuals = tokens - by_token(page_means(tokens, is_counted, 0), range(packed))
+        return in_basis(side, residuals[:, coded].square(), -2)
+
+    keys, values = coded_energy(KEYS), coded_energy(VALUES)
+    query_energy = torch.zeros_like(store.rows.query_squares[0]) if probe.query_energy is None else probe.query_energy
+    return Sensitivity(
+        keys=keys.mT @ in_basis(KEYS, key_squares[0, :, coded], 2),
+        values=values.mT @ in_basis(VALUES, value_squares[0, :, coded], 2),
+        logits=keys.mean(1, keepdim=True).mT @ in_basis(KEYS, query_energy[:, None], 2),
+    )

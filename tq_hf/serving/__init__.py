@@ -1,0 +1,1 @@
+"""Turning compression on for a whole model: `generate`, pipelines, continuous batching and the server."""
