@@ -5,27 +5,37 @@ IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 IN_CHECKOUT := PYTHONPATH=.:kernels:eval
 PYTEST := pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test test-slow lint gpu-check gpu-tests gpu-bench has-gpu
 
 demo: .venv/library
 	.venv/bin/tq-eval demo
 
 # Without plugins the second time: the newer huggingface_hub registers one that the older lacks.
 test: .venv/everything $(OLDEST)
-	$(IN_VENV) $(PYTEST)
+	$(IN_VENV) $(PYTEST) -m "not slow"
 	$(IN_VENV) PYTHONPATH="$(CURDIR)/$(OLDEST)" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin \
-		tests/hf tests/eval/test_baselines.py tests/eval/test_bench.py
+		-m "not slow" tests/hf tests/eval/test_baselines.py tests/eval/test_bench.py
+
+test-slow: .venv/everything
+	$(IN_VENV) $(PYTEST) -m slow
+	.venv/bin/python tests/sweep.py
 
 lint: .venv/everything
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
-# Installs nothing: it uses the machine's own torch, transformers, Triton, Numba, pytest, pytest-xdist and hypothesis.
-gpu-check:
-	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'gpu-check needs a CUDA GPU.')"
+# These install nothing: they use the machine's own torch, transformers, Triton, Numba, pytest, pytest-xdist and hypothesis.
+gpu-check: gpu-tests gpu-bench
+
+gpu-tests: has-gpu
 	$(PYTHON) -m pytest -q -n auto --maxprocesses 12 -k "triton or gpu" tests/kernels tests/hf
-	$(IN_CHECKOUT) $(PYTHON) -m tq_eval bench --out "$(or $(OUT),results)"
+
+gpu-bench: has-gpu
+	$(IN_CHECKOUT) $(PYTHON) -m tq_eval bench --out "$(or $(OUT),results)" --parts $(or $(PARTS),layer search model)
+
+has-gpu:
+	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'This needs a CUDA GPU.')"
 
 .venv/bin/pip:
 	$(PYTHON) -m venv .venv

@@ -7,13 +7,15 @@ from tq_kernels.format import PAGE, Codec, Segment
 from tq_kernels.selection import select_backend
 from tq_kernels.torch_backend.codes import nearest
 
-from .cache.compat import CACHE_KEYWORD, cropped_length
+from .cache.compat import CACHE_KEYWORD, SUPPORTS_BATCHING, cropped_length
 from .cache.layout import compressible_layers
 from .cache.lazy import StandIn, Step, stand_ins
 from .cache.sdpa import AttentionCall
 from .cache.summary import cached_values
 from .checks import MAX_DIM
 from .memory import held_bytes, tensors
+from .profiles.passages import built_in_texts
+from .profiles.profile import head_shares
 from .recipes.adaptive import AdaptiveRecipe
 from .recipes.recipe import Ceilings
 from .recipes.tables import curved_segment, haar_rotation
@@ -21,6 +23,7 @@ from .recipes.tables import curved_segment, haar_rotation
 __all__ = [  # noqa: RUF022 (grouped by use)
     # Running a model against any cache, and counting bytes.
     "CACHE_KEYWORD",
+    "SUPPORTS_BATCHING",
     "cached_values",
     "held_bytes",
     "tensors",
@@ -44,6 +47,9 @@ __all__ = [  # noqa: RUF022 (grouped by use)
     "Codec",
     "Segment",
     "curved_segment",
+    # `tq-eval profile`.
+    "built_in_texts",
+    "head_shares",
     # Timing a kernel alone.
     "operations",
     "Attention",

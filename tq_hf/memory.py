@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from torch import Tensor
+from torch.nn import Module
 
 
 def held_bytes(root: object) -> int:
@@ -28,5 +29,5 @@ def tensors(root: object) -> Iterator[Tensor]:
             stack.extend(item.values())
         elif isinstance(item, list | tuple):
             stack.extend(item)
-        elif hasattr(item, "__dict__") and not callable(item):
+        elif hasattr(item, "__dict__") and (isinstance(item, Module) or not callable(item)):
             stack.extend(vars(item).values())

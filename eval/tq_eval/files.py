@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,27 @@ from .errors import UserError
 
 MAX_BYTES = 1 << 30
 
+File = Path | zipfile.Path
 Fields = Mapping[str, tuple[str, Callable[[Any], bool]]]  # name -> what it must be, and the test of that
 
 
-def read_text(path: Path) -> str:
+def files_in(folder: File, suffix: str) -> dict[str, File]:
+    """By their lower-case names without the suffix, in the order of their names. Hidden files are left out."""
+    found: dict[str, File] = {}
+    for file in sorted(folder.iterdir(), key=lambda file: file.name):
+        name = file.name.lower()
+        if name.startswith(".") or not name.endswith(suffix):
+            continue
+        first = found.setdefault(name.removesuffix(suffix), file)
+        if first is not file:
+            raise UserError(f"{folder} holds both {first.name} and {file.name}. Remove or rename one.")
+    return found
+
+
+def read_text(path: File) -> str:
     if not path.is_file():
         raise UserError(f"{path}: no such file.")
-    if path.stat().st_size > MAX_BYTES:
+    if isinstance(path, Path) and path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is larger than the limit of 1 GiB.")
     try:
         text = path.read_text(encoding="utf-8-sig")
@@ -32,9 +47,11 @@ def read_text(path: Path) -> str:
     return text
 
 
-def parse_object(text: str, path: Path, line: int = 1) -> dict[str, Any]:
+def parse_object(text: str, path: File, line: int = 1) -> dict[str, Any]:
     try:
         parsed = json.loads(text)
+    except RecursionError:
+        raise UserError(f"{path}:{line}: the JSON is nested too deeply.") from None
     except json.JSONDecodeError as error:
         raise UserError(f"{path}:{line + error.lineno - 1}: not valid JSON ({error.msg}).") from None
     if not isinstance(parsed, dict):
@@ -46,7 +63,7 @@ def read_object(path: Path) -> dict[str, Any]:
     return parse_object(read_text(path), path)
 
 
-def read_records(path: Path, fields: Fields) -> Iterator[dict[str, Any]]:
+def read_records(path: File, fields: Fields) -> Iterator[dict[str, Any]]:
     # Not splitlines(), which also cuts at U+2028 and its like inside strings.
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if line.strip():
@@ -66,3 +83,14 @@ def digest(content: Any) -> str:
 
 def array_digest(array: np.ndarray) -> str:
     return hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()[:16]
+
+
+def file_digest(path: Path) -> str:
+    """Of all of a small file. Of a large one, such as weights, of its size and of 16 KiB in every MiB."""
+    size = path.stat().st_size
+    sampled = hashlib.sha256(str(size).encode())
+    with path.open("rb") as file:
+        for start in range(0, size, 1 << 20):
+            file.seek(start)
+            sampled.update(file.read(1 << (14 if size > 1 << 26 else 20)))
+    return sampled.hexdigest()[:16]

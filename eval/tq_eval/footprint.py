@@ -4,21 +4,35 @@ import functools
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import Cache, DynamicCache
+from transformers.cache_utils import QuantizedLayer
 
 from tq_hf import TurboQuantCache
 from tq_hf.internals import cached_values, held_bytes, tensors
 
+from .baselines.exact_ends import ExactEndsLayer
 from .models import next_logits
 
 
+def _follow_the_model(layer: Any) -> list[Any]:
+    """What a layer holds in the model's dtype because it is the model's. A method's own float32 scales are not."""
+    if isinstance(layer, ExactEndsLayer):
+        return [layer.keys, layer.values, *_follow_the_model(layer.inner)]
+    if isinstance(layer, QuantizedLayer):  # its scales do
+        return [layer]
+    return [vars(layer).get(name) for name in ("keys", "values", "conv_states", "recurrent_states")]
+
+
 def bytes_at_16_bits(cache: Cache, dtype: torch.dtype) -> int:
-    """Every byte held, but with what is in the model's dtype counted at two bytes an element."""
+    """Every byte held, but with exact tokens counted at two bytes an element. A cache may declare its `nbytes`."""
     if isinstance(cache, TurboQuantCache):
-        # Its rotations and stretches are float32 in any model, so they must not get the discount.
         total, wide = cache.nbytes, sum(layer.exact_nbytes for layer in cache.describe().rows)
+    elif hasattr(cache, "nbytes"):
+        return int(cache.nbytes)
     else:
-        total, wide = held_bytes(cache), held_bytes([tensor for tensor in tensors(cache) if tensor.dtype == dtype])
+        exact: list[Tensor] = list(tensors(list(map(_follow_the_model, cache.layers))))
+        total, wide = held_bytes(cache), held_bytes([tensor for tensor in exact if tensor.dtype == dtype])
     return total - wide + wide * 2 // dtype.itemsize
 
 
@@ -34,3 +48,10 @@ def bits_per_value(network: Any, cache: Cache, batch: int = 1) -> float:
     seen = int(cache.get_seq_length())
     values = sum(count * min(seen, window - 1 if window else seen) for count, window in _values_a_token(network))
     return 8 * bytes_at_16_bits(cache, network.dtype) / (batch * values)
+
+
+def has_compressed(cache: Cache, network: Any) -> bool:
+    """Whether the next step would read anything but exact tokens."""
+    if isinstance(cache, TurboQuantCache):
+        return any(layer.packed for layer in cache.describe().rows)
+    return bits_per_value(network, cache) != 16

@@ -2,8 +2,9 @@
 
 import functools
 import os
-from collections.abc import Collection
+from argparse import Namespace
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,10 @@ from transformers.utils import CONFIG_NAME, cached_file
 from tq_hf.internals import CACHE_KEYWORD
 
 from .errors import UserError, first_line
+from .files import digest, file_digest
+
+_MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model", ".py")
+_DATE = datetime(2024, 7, 26)  # some chat templates print today's, which would change the prompts from day to day
 
 
 def default_device() -> torch.device:
@@ -32,6 +37,15 @@ class Model:
     revision: str | None = None
     dtype_name: str = "auto"
     device_map: str | None = None
+
+    @classmethod
+    def of(cls, given: Namespace, default: str | None = None) -> "Model":
+        if given.device_map and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise UserError(
+                "--device-map spreads one model over all GPUs, and so cannot go with several processes. "
+                "Use one of the two."
+            )
+        return cls(given.model or default, given.revision, given.dtype, given.device_map)
 
     def load(self, loader: Any, **options: Any) -> Any:
         try:
@@ -69,13 +83,16 @@ class Model:
 
     @property
     def identity(self) -> dict[str, Any]:
+        identity = {"model": self.name, "revision": None, "dtype": str(self.dtype).removeprefix("torch.")}
+        if Path(self.name).is_dir():
+            files = sorted(file for file in Path(self.name).iterdir() if file.suffix in _MODEL_FILES and file.is_file())
+            return identity | {"model_files": digest([(file.name, file_digest(file)) for file in files])}
         # The Hub's cache keeps each commit's files in a folder of its name.
-        revision = (
-            None
-            if Path(self.name).is_dir()
-            else Path(cached_file(self.name, CONFIG_NAME, revision=self.revision)).parent.name
-        )
-        return {"model": self.name, "revision": revision, "dtype": str(self.dtype).removeprefix("torch.")}
+        return identity | {"revision": Path(cached_file(self.name, CONFIG_NAME, revision=self.revision)).parent.name}
+
+    @property
+    def tokenizer_ends(self) -> set[int]:
+        return {self.tokenizer.eos_token_id} - {None}
 
     @property
     def end_tokens(self) -> set[int]:
@@ -93,8 +110,16 @@ class Model:
         """One user turn, for a model with a chat template; else plain text."""
         if not self.tokenizer.chat_template:
             return self.encode(text)
-        turn = [{"role": "user", "content": text}]
-        return self.encode(self.tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False), False)
+        return self.encode(self.chat([{"role": "user", "content": text}]), special=False)
+
+    def chat(self, turns: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        return self.tokenizer.apply_chat_template(
+            turns,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=not add_generation_prompt,
+            tokenize=False,
+            strftime_now=_DATE.strftime,
+        )
 
     def decode(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=True)
@@ -105,15 +130,3 @@ def next_logits(network: Any, tokens: Tensor, cache: Cache, **inputs: Tensor) ->
     with torch.inference_mode():
         inputs = {name: tensor.to(network.device) for name, tensor in {"input_ids": tokens, **inputs}.items()}
         return network(**inputs, use_cache=True, logits_to_keep=1, **{CACHE_KEYWORD: cache}).logits[:, -1].float()
-
-
-def continue_greedily(
-    network: Any, logits: Tensor, cache: Cache, most: int, stops: Collection[int], stop_at_once: bool = True
-) -> list[int]:
-    """New tokens after a prefill that gave `logits`, whatever sampling the model's own settings ask for."""
-    if not stop_at_once:
-        logits = logits.index_fill(1, torch.tensor(list(stops), device=logits.device), -torch.inf)
-    tokens = [int(logits.argmax())]
-    while len(tokens) < most and tokens[-1] not in stops:
-        tokens.append(int(next_logits(network, torch.tensor([tokens[-1:]]), cache).argmax()))
-    return tokens

@@ -16,7 +16,7 @@ from tq_hf.internals import AttentionCall, StandIn, Step, stand_ins
 from .methods import is_built_in, make_cache
 from .models import next_logits
 
-_MOST_SHARED_TOKENS = 32768  # past this, holding every method's cache at once could fill a GPU
+MOST_SHARED_TOKENS = 32768  # past this, holding every method's cache at once could fill a GPU
 
 
 class _SharedStep:
@@ -61,7 +61,7 @@ def prefilled(
     """Each method with its filled cache and the next token's logits."""
     config = network.config
     plain = all(type(layer) is DynamicLayer for layer in DynamicCache(config=config).layers)
-    sharing = [method for method in methods if plain and is_built_in(method) and tokens.numel() <= _MOST_SHARED_TOKENS]
+    sharing = [method for method in methods if plain and is_built_in(method) and tokens.numel() <= MOST_SHARED_TOKENS]
     if sharing:
         caches = [make_cache(method, config, seed) for method in sharing]
         logits = next_logits(network, tokens, _Tee(config, caches), **inputs)

@@ -1,17 +1,19 @@
 """The paper's methods, grid and protocol, beside the default recipe."""
 
 from argparse import Namespace
+from datetime import timedelta
 
+from .estimate import estimated_seconds
 from .methods import checked_methods
 from .models import Model
 from .paper import MODEL, SMALL_MODEL
 from .runs import Run
 from .tasks.longbench import Rules, run_longbench
 from .tasks.longbench_data import generated_records, load_records
-from .tasks.needle import Grid, read_haystack, run_needle
+from .tasks.needle import DEPTHS, LENGTHS, Grid, read_haystack, run_needle
 
 METHODS = [
-    *("turboquant:3.5", "turboquant:2.5", "paper:3.5", "paper:2.5"),
+    *("turboquant:3.5", "turboquant:2.5", "paper:3.5", "paper:2.5", "paper-script:3.5", "paper-script:2.5"),
     *("kivi:4", "kivi:2", "polarquant", "snapkv:0.25", "pyramidkv:0.25"),
 ]
 _QUICK_LENGTHS, _QUICK_DEPTHS, _QUICK_RECORDS = (600, 1200), (22, 67), 1
@@ -20,11 +22,11 @@ _QUICK_LENGTHS, _QUICK_DEPTHS, _QUICK_RECORDS = (600, 1200), (22, 67), 1
 def run_reproduce(given: Namespace) -> list[Run]:
     """Every input is read before the first sample is run."""
     quick = given.quick
-    model = Model(given.model or (SMALL_MODEL if quick else MODEL), given.revision, given.dtype, given.device_map)
+    model = Model.of(given, default=SMALL_MODEL if quick else MODEL)
     methods = checked_methods(given.methods or METHODS, model.config)
     haystack = read_haystack(given.haystack or ("builtin" if quick else None))
     if quick and given.data is None:
-        records = generated_records()
+        records = generated_records(given.tasks)
     else:
         records = load_records(
             given.tasks, given.data, given.prompts, given.limit or (_QUICK_RECORDS if quick else None)
@@ -33,6 +35,11 @@ def run_reproduce(given: Namespace) -> list[Run]:
     if quick:
         grid = Grid(given.lengths or _QUICK_LENGTHS, given.depths or _QUICK_DEPTHS)
         rules = Rules("paper", min(given.max_length, _QUICK_LENGTHS[-1]))
+    lengths = [min(length, model.context) for length in grid.lengths or LENGTHS] * len(grid.depths or DEPTHS)
+    for own in records.by_task.values():  # about four letters a token
+        lengths += [min(len(record["prompt"]) // 4, rules.max_length, model.context) for record in own]
+    estimate = timedelta(seconds=round(estimated_seconds(model, methods, lengths)))
+    print(f"{len(lengths):,} prompts by {len(methods)} methods: roughly {estimate} from the start.", flush=True)
     return [
         run_needle(model, methods, given.out, haystack, grid, given.seed),
         run_longbench(model, methods, given.out, records, rules, given.seed),

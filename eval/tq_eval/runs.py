@@ -4,9 +4,10 @@ import importlib.metadata
 import json
 import os
 import platform
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ from tqdm import tqdm
 
 from .errors import UserError
 from .files import parse_object, read_object
+from .methods import fingerprint
 
 VERSION = 1
 SETTINGS = "run.json"
@@ -34,55 +36,97 @@ def environment() -> dict[str, Any]:
     }
 
 
+_FIELDS = {"version": int, "task": str, "settings": dict, "expected": int, "environment": dict}
+_UNCHECKED_IF_ABSENT = ("model_files", "essays")  # the first release did not record them
+
+
 @dataclass(frozen=True)
 class Run:
     folder: Path
     task: str
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # always has "methods"
     expected: int
     environment: dict[str, Any]
+    fingerprints: dict[str, list[str]]  # by method
+    asked: tuple[str, ...] = ()  # the methods that this process is to run
 
     @classmethod
     def open(cls, folder: Path) -> "Run":
         stored = read_object(folder / SETTINGS)
-        if not isinstance(stored.get("version"), int) or not {"task", "settings", "expected", "environment"} <= set(
-            stored
-        ):
-            raise UserError(f"{folder / SETTINGS} was not written by tq-eval.")
-        if stored["version"] > VERSION:
+        if isinstance(stored.get("version"), int) and stored["version"] > VERSION:
             raise UserError(f"{folder} has format version {stored['version']}, newer than {VERSION}. Upgrade tq-hf.")
-        return cls(folder, stored["task"], stored["settings"], stored["expected"], stored["environment"])
+        for name, kind in _FIELDS.items():
+            if not isinstance(stored.get(name), kind):
+                raise UserError(f"{folder / SETTINGS}: {name!r} is missing or malformed, so tq-eval did not write it.")
+        methods, fingerprints = stored["settings"].get("methods"), stored.get("fingerprints", {})
+        if not methods or not isinstance(methods, list) or not all(isinstance(method, str) for method in methods):
+            raise UserError(f"{folder / SETTINGS}: its settings have no list of 'methods'.")
+        if not isinstance(fingerprints, dict):
+            raise UserError(f"{folder / SETTINGS}: 'fingerprints' is malformed.")
+        return cls(folder, stored["task"], stored["settings"], stored["expected"], stored["environment"], fingerprints)
 
     @classmethod
-    def start(cls, out: Path, task: str, settings: dict[str, Any], expected: int) -> "Run":
-        """The run in out/task, new or to be resumed."""
+    def start(cls, out: Path, task: str, settings: dict[str, Any], samples: int) -> "Run":
+        """The run in out/task: new, to be resumed, or to be given more methods. Each method has so many samples."""
         folder, settings = out / task, json.loads(json.dumps(settings))
-        if not (folder / SETTINGS).exists():
-            folder.mkdir(parents=True, exist_ok=True)
-            stored = {"version": VERSION, "task": task, "settings": settings, "expected": expected}
-            with tempfile.TemporaryDirectory(dir=folder) as scratch:
-                partial = Path(scratch, "partial")
-                partial.write_text(json.dumps(stored | {"environment": environment()}, indent=1), encoding="utf-8")
-                partial.replace(folder / SETTINGS)
-        run = cls.open(folder)
-        for name, value in settings.items():
-            if run.settings.get(name) != value:
+        asked = settings["methods"]
+        fingerprints = {method: fingerprint(method) for method in asked} if "model" in settings else {}
+        run, earlier = cls(folder, task, settings, len(asked) * samples, environment(), fingerprints), None
+        if (folder / SETTINGS).exists():
+            earlier = cls.open(folder)
+            earlier._require_same(run)
+            methods = list(dict.fromkeys([*earlier.settings["methods"], *asked]))
+            run = replace(
+                earlier,
+                settings=settings | {"methods": methods},
+                expected=len(methods) * samples,
+                fingerprints=earlier.fingerprints | fingerprints,
+            )
+        if run != earlier:
+            run._write_settings()
+        return replace(run, asked=tuple(asked))
+
+    def _require_same(self, new: "Run") -> None:
+        for name, value in new.settings.items():
+            stored = self.settings.get(name, value if name in _UNCHECKED_IF_ABSENT else None)
+            if name == "model_files" and stored != value:
+                raise UserError(f"The model's files have changed since {self.folder} was run. Use another --out.")
+            if name != "methods" and stored != value:
+                raise UserError(f"{self.folder} holds a run with {name}={stored!r}, not {value!r}. Use another --out.")
+        for method, own in new.fingerprints.items():
+            if self.fingerprints.get(method, own) != own:
                 raise UserError(
-                    f"{folder} holds a run with {name}={run.settings.get(name)!r}, not {value!r}. Use another --out."
+                    f"The source or a file of {method} has changed since {self.folder} was run. "
+                    "Use another --out, or another name for it."
                 )
-        return run
+
+    def _write_settings(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        stored = {"version": VERSION, "task": self.task, "settings": self.settings, "expected": self.expected}
+        stored |= {"environment": self.environment, "fingerprints": self.fingerprints}
+        with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+            partial = Path(scratch, "partial")
+            partial.write_text(json.dumps(stored, indent=1), encoding="utf-8")
+            partial.replace(self.folder / SETTINGS)
 
     def rows(self) -> list[Row]:
         """Finished samples in a fixed order, however they were sharded. A line cut short by a kill is not one."""
         rows = {}
         for shard in sorted(self.folder.glob("samples-*.jsonl")):
-            for number, line in enumerate(shard.read_text(encoding="utf-8-sig").split("\n")[:-1], 1):
+            for number, line in enumerate(shard.read_bytes().split(b"\n")[:-1], 1):
                 if line.strip():
-                    row = parse_object(line, shard, number)
-                    if row.get("method") not in self.settings["methods"] or "sample" not in row:
-                        raise UserError(f"{shard}:{number}: not a sample of this run.")
+                    row = self._parsed(line, shard, number)
                     rows[self.settings["methods"].index(row["method"]), row["sample"]] = row
         return [rows[key] for key in sorted(rows)]
+
+    def _parsed(self, line: bytes, shard: Path, number: int) -> Row:
+        try:
+            row = parse_object(line.decode("utf-8-sig"), shard, number)
+        except UnicodeDecodeError:
+            raise UserError(f"{shard}:{number}: not UTF-8 text. Delete the line, and rerun the command.") from None
+        if row.get("method") not in self.settings["methods"] or not isinstance(row.get("sample"), str):
+            raise UserError(f"{shard}:{number}: not a sample of this run.")
+        return row
 
     def is_complete(self) -> bool:
         return len(self.rows()) >= self.expected
@@ -98,8 +142,11 @@ class Run:
         rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         done = {(row["method"], row["sample"]) for row in self.rows()}
         share = jobs[rank::world]
-        wanted = [[(method, sample) for method in self.settings["methods"] for sample in samples(job)] for job in share]
+        wanted = [[(method, sample) for method in self.asked for sample in samples(job)] for job in share]
         total, left = sum(map(len, wanted)), sum(len(set(pairs) - done) for pairs in wanted)
+        if not left:
+            print(f"Nothing is left to run: {self.folder} already holds these results.", file=sys.stderr)
+            return
         with (
             (self.folder / f"samples-{rank}.jsonl").open("ab+") as shard,
             tqdm(desc=self.task, total=total, initial=total - left, smoothing=0, disable=rank > 0) as progress,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .format import PAGE, Codec, Tables
 from .plan import Entry, Plan
+from .tensors import send_by_value
 
 
 class Codebook:
@@ -46,8 +47,10 @@ class Codebook:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # multiprocessing moves the tensors it is given into shared memory, from under the addresses kernels keep.
-        return Codebook.sharing, (self.plan, self.constants.clone())
+        return Codebook.sharing, (self.plan, self.constants)
+
+
+send_by_value(Codebook)
 
 
 class Blocks(NamedTuple):

@@ -1,7 +1,9 @@
 """Small helpers for torch tensors."""
 
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from multiprocessing.reduction import ForkingPickler
 
 import torch
 from torch import Tensor
@@ -36,3 +38,8 @@ def with_unit_stride(tensor: Tensor) -> Tensor:
 def largest_finite(dtype: torch.dtype) -> float:
     """What float32 results are clamped to: quantization error can carry a finite fp16 element past the largest."""
     return min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
+
+
+def send_by_value(kind: type) -> None:
+    """Give other processes a copy. torch would move the tensors into shared memory, from under kernels' addresses."""
+    ForkingPickler.register(kind, lambda instance: (pickle.loads, (pickle.dumps(instance),)))

@@ -18,6 +18,7 @@ from tq_eval.prefill import prefilled
 from tq_hf.recipes.tables import haar_rotation
 
 METHODS = ["turboquant:3.5", "paper:2.5", "paper-prod:3.5", "kivi:2", "snapkv:0.25", "pyramidkv:0.25", "polarquant"]
+METHODS += ["paper-script:3.5", "kivi:2:sinks=4", "fp8", "q4_0:rotate=true:window=8", "streaming:0.25"]
 
 
 def min_max(group, bits):
@@ -41,6 +42,79 @@ def test_kivi(bits):
         counts = (start // 128 * 128, max(0, start - 128))
         for own, coded, exact, count in zip(attended, (coded_keys, coded_values), (keys, values), counts, strict=True):
             assert torch.allclose(own, torch.cat([coded[:, :, :count], exact[:, :, count:stop]], 2), atol=1e-5)
+
+
+def held(method, keys):
+    """The keys that the step after a prompt attends to, without its own."""
+    cache = make_cache(method, llama_config(keys.shape[3], heads=1))
+    cache.update(keys, keys, 0)
+    return cache.update(keys[:, :, :1], keys[:, :, :1], 0)[0][:, :, :-1]
+
+
+def q8_0(block):
+    step = max(map(abs, block)) / 127
+    return [round(x / step) * float(torch.tensor(step).half()) for x in block]
+
+
+def q4_0(block):
+    step = max(block, key=abs) / -8
+    return [(min(15, int(x / step + 8.5)) - 8) * float(torch.tensor(step).half()) for x in block]
+
+
+@pytest.mark.parametrize("definition", [q8_0, q4_0])
+def test_llama_cpps_blocks(definition):
+    keys = torch.randn(1, 1, 20, 64)
+    expected = torch.tensor([definition(block) for block in keys.view(-1, 32).tolist()])
+    assert torch.allclose(held(definition.__name__, keys), expected.view_as(keys), atol=1e-6)
+
+
+def test_the_hadamard_rotation_tames_an_outlier_channel():
+    keys = torch.randn(1, 1, 50, 64)
+    keys[..., [3, 40]] = 30
+    errors = [relative_error(held(method, keys), keys) for method in ("q4_0", "q4_0:rotate=true")]
+    assert errors[1] < 0.75 * errors[0]
+
+
+def test_fp8_rounds_to_three_bits_of_mantissa_and_saturates():
+    keys = torch.tensor([1.06, 1.07, -17.5, 1000.0]).repeat(16).view(1, 1, 1, 64)
+    assert held("fp8", keys).flatten()[:4].tolist() == [1, 1.125, -18, 448]
+
+
+@pytest.mark.parametrize("method", ["kivi:2", "polarquant", "fp8", "q4_0", "paper-script:2.5"])
+def test_sinks_and_a_window_stay_exact_around_the_methods_own_codes(method):
+    keys = torch.randn(1, 1, 4 + 256 + 10, 64)
+    own = held(f"{method}:sinks=4:window=10", keys)
+    assert torch.equal(own[:, :, :4], keys[:, :, :4])
+    assert torch.equal(own[:, :, -10:], keys[:, :, -10:])
+    assert torch.equal(own[:, :, 4:-10], held(method, keys[:, :, 4:-10]))
+    assert relative_error(own, keys) > 0.01
+
+
+def test_the_authors_script_keeps_the_prompts_remainder_exact():
+    keys = torch.randn(1, 1, 300, 64)
+    is_exact = (held("paper-script:2.5", keys) == keys).all(3).flatten()
+    assert is_exact.tolist() == [False] * 256 + [True] * 44
+
+
+@pytest.mark.parametrize("method", ["snapkv:0.25", "pyramidkv:0.25", "streaming:0.25"])
+def test_eviction_keeps_its_share_under_chunked_prefill(method):
+    model = tiny_model()
+    cache = make_cache(method, model.config)
+    for chunk in torch.randint(128, (1, 1000)).split(128, 1):
+        next_logits(model, chunk, cache)
+    assert bits_per_value(model, cache) == pytest.approx(4, rel=0.05)
+
+
+def test_a_users_bytes_are_counted_wherever_they_are_held_or_as_declared():
+    model = tiny_model()
+    cache = DynamicCache(config=model.config)
+    next_logits(model, torch.randint(128, (1, 100)), cache)
+    values = sum(2 * layer.keys.numel() for layer in cache.layers)
+    cache.layers[0].codes = torch.nn.Module()
+    cache.layers[0].codes.register_buffer("scales", torch.ones(values))
+    assert bits_per_value(model, cache) == 16 + 32
+    cache.nbytes = values
+    assert bits_per_value(model, cache) == 8
 
 
 def polar(coords):
@@ -114,6 +188,9 @@ def test_eviction_refuses_padding_and_eager_attention():
         ("full", 16),
         ("kivi:2", 3 + 13 * 64 / 2048),
         ("snapkv:0.25", 4),
+        ("fp8", 8),
+        ("q8_0", 8.5),
+        ("q4_0:sinks=64:window=64", 4.5 + 11.5 * 128 / 2048),
         ("polarquant", 3.875 + 64 * 64 * 32 / (2048 * 512)),
     ],
 )

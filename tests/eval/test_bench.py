@@ -8,14 +8,15 @@ import pytest
 import torch
 
 from helpers import feed, filled, run_python
-from tq_eval.bench.meters import peak_bytes, require_close
+from tq_eval.bench.meters import interleaved, peak_bytes, require_close
 from tq_eval.bench.shapes import llama_8b, random_tokens
+from tq_hf.internals import SUPPORTS_BATCHING
 
 
 def test_the_benchmark_runs_without_any_extra(tmp_path):
     script = """
 import sys
-sys.modules.update(dict.fromkeys(["accelerate", "datasets", "faiss", "matplotlib", "optimum", "rouge"]))
+sys.modules.update(dict.fromkeys(["accelerate", "datasets", "faiss", "matplotlib", "lm_eval", "optimum", "rouge"]))
 from tq_eval.cli import main
 main(["bench", "--quick", "--out", sys.argv[1]])
 """
@@ -26,6 +27,19 @@ main(["bench", "--quick", "--out", sys.argv[1]])
     assert set(results["layer step, 1 × 2,000", "ours, 2.5 bits"]["ratios"]) == {"DynamicCache", "best dense"}
     assert results["layer peak memory, 1 × 2,000", "ours, 4 bits"]["ratios"]["DynamicCache"] > 2
     assert len(ElementTree.parse(tmp_path / "bench.svg").findall("{*}path")) == len(results)
+    assert set(results["a tiny model compiled, a token at 300", "ours, 4 bits"]["ratios"]) == {"StaticCache"}
+    if SUPPORTS_BATCHING:
+        pool = results["serving: a Llama-3.1-8B layer's pool, a request of 4,096", "ours, 4 bits"]
+        assert pool["ratios"]["stock engine"] > 3
+
+
+def test_a_contender_that_runs_out_of_memory_leaves_the_others_their_rows():
+    def too_large():
+        raise torch.OutOfMemoryError
+
+    results = interleaved("case", {"small": lambda: 2.0, "large": too_large}, rounds=3)
+    assert (results["small"].median, results["small"].failed) == (2, False)
+    assert (results["large"].note, results["large"].failed) == ("out of memory", True)
 
 
 def test_the_peak_counts_what_is_held_and_what_is_passing_but_not_the_preparation():

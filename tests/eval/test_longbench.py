@@ -1,4 +1,5 @@
 import functools
+import hashlib
 import http.server
 import json
 import shutil
@@ -10,6 +11,7 @@ import huggingface_hub.constants
 import pytest
 
 from tq_eval import downloads
+from tq_eval.errors import UserError
 from tq_eval.files import read_records
 from tq_eval.models import Model
 from tq_eval.runs import Run
@@ -61,18 +63,33 @@ def test_records_as_people_save_them(longbench_folder):
     load = functools.partial(load_records, ["qasper"], longbench_folder, longbench_folder / "prompts.json", None)
     clean, file = load(), longbench_folder / "qasper_e.jsonl"
     file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n\r\n"))
+    file.rename(longbench_folder / "qasper_e.JSONL")
     assert load() == clean
     assert clean.by_task["qasper"][0]["prompt"].endswith("\u2028{input}\nQ: Who?")
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [(b"{broken", "not valid JSON"), (b'{"context": "", "input": ""}', "'answers' is missing"), (b"\xe9", "not UTF-8")],
+    [
+        (b"{broken", "not valid JSON"),
+        (b'{"context": "", "input": ""}', "'answers' is missing"),
+        (b'{"context": "", "input": "", "answers": ["a"], "length": NaN}', "'length' must be"),
+        (b"\xe9", "not UTF-8"),
+    ],
 )
 def test_a_bad_record_is_named_by_file_and_line(longbench_folder, refusal, line, message):
     with (longbench_folder / "lcc_e.jsonl").open("ab") as file:
         file.write(line)
     assert f"lcc_e.jsonl:4: {message}" in refusal("longbench", "--data", longbench_folder, "--model", "never loaded")
+
+
+@pytest.mark.parametrize(
+    ("template", "message"), [("{context} {question}", "has the field {question}"), ("{context}", "has no {input}")]
+)
+def test_a_template_that_would_not_ask_the_question_is_refused(longbench_folder, refusal, template, message):
+    (longbench_folder / "prompts.json").write_text(json.dumps({"qasper": template}))
+    inputs = ("--data", longbench_folder, "--prompts", longbench_folder / "prompts.json", "--tasks", "qasper")
+    assert message in refusal("longbench", *inputs, "--model", "never loaded")
 
 
 def test_prompts_lose_their_middle_and_get_one_bos(model_folder):
@@ -107,7 +124,7 @@ def served(tmp_path, monkeypatch):
         server.shutdown()
 
 
-def test_the_default_download_reads_the_hubs_archive_and_caches_it(longbench_folder, served, tmp_path):
+def test_the_default_download_checks_the_hubs_archive_and_caches_it(longbench_folder, served, tmp_path, monkeypatch):
     snapshot = tmp_path / "hub" / "datasets--zai-org--LongBench" / "snapshots" / downloads.LONGBENCH_REVISION
     snapshot.mkdir(parents=True)
     with zipfile.ZipFile(snapshot / "data.zip", "w") as archive:
@@ -116,10 +133,19 @@ def test_the_default_download_reads_the_hubs_archive_and_caches_it(longbench_fol
             archive.writestr(f"data/{file.name.replace('_e.jsonl', '.jsonl')}", "the plain set, which must not be read")
     (served / downloads._PROMPTS).parent.mkdir(parents=True)
     shutil.copy(longbench_folder / "prompts.json", served / downloads._PROMPTS)
+    for name, file in (("ARCHIVE", snapshot / "data.zip"), ("PROMPTS", longbench_folder / "prompts.json")):
+        with pytest.raises(UserError, match="does not have the published SHA-256"):
+            load_records(None, None, None, 2)
+        monkeypatch.setattr(downloads, f"{name}_SHA256", hashlib.sha256(file.read_bytes()).hexdigest())
     expected = load_records(None, longbench_folder, longbench_folder / "prompts.json", 2)
     assert load_records(None, None, None, 2) == expected
     (served / downloads._PROMPTS).unlink()
     assert load_records(None, None, None, 2) == expected
+
+
+def test_the_published_hash_is_that_of_the_real_templates(data):
+    real = (data / "longbench-config" / "dataset2prompt.json").read_bytes()
+    assert hashlib.sha256(real).hexdigest() == downloads.PROMPTS_SHA256
 
 
 def test_the_default_haystack_is_the_49_essays_in_name_order(data, served):

@@ -30,7 +30,7 @@ def test_the_demo_refuses_bad_bits_and_a_prompt_that_does_not_fit(refusal, model
     ("example", "expected"),
     [
         ("quickstart", r"blue vase.*fused"),
-        ("compiled", r"blue vase.*old clock.*fused"),
+        pytest.param("compiled", r"blue vase.*old clock.*fused", marks=pytest.mark.slow),
         ("chat", r"my dog called\?\n[^>]*Biscuit"),
         ("prefix_reuse", r"Ingrid.*Tamber"),
         ("batches", r"4821\n9377"),

@@ -1,26 +1,25 @@
-"""The tasks end to end on a tiny model: resuming, sharding, refusals and the report."""
+"""The tasks end to end on a tiny model: resuming, sharding, growing and refusals."""
 
-import json
 import random
 import shutil
 import signal
 import subprocess
 import sys
 import time
-from html.parser import HTMLParser
 from unittest.mock import Mock
 
-import numpy as np
 import pytest
 import transformers
 from huggingface_hub.errors import GatedRepoError
 
-from helpers import FIXTURES, child_environment, run_python
+from helpers import child_environment, run_python
 from tq_eval import paper, prose
+from tq_eval.cli import main
 from tq_eval.models import Model
-from tq_eval.report.scores import mean, paired_interval
+from tq_eval.report.scores import mean
 from tq_eval.runs import Run
 from tq_eval.tasks import needle
+from tq_hf import TurboQuantCache
 
 
 @pytest.fixture
@@ -67,6 +66,9 @@ def test_other_settings_in_the_same_folder_are_refused(hunt, cli, refusal, tmp_p
         (("--methods", "turbo:4"), "unknown. Use full, turboquant"),
         (("--methods", "kivi:3"), "2 or 4 bits"),
         (("--methods", "absent:build"), "No module named 'absent'"),
+        (("--methods", ".x:f"), "unknown. Use full, turboquant"),
+        (("--methods", "kivi:4:sink=4"), "unexpected keyword argument 'sink'"),
+        (("--methods", "kivi:4:sinks=-1"), "sinks must be an integer"),
         (("--haystack", "absent.txt"), "absent.txt: no such file"),
         (("--model", "/absent/model"), "Cannot load the model"),
         (("--needles", "100"), "do not fit"),
@@ -75,6 +77,56 @@ def test_other_settings_in_the_same_folder_are_refused(hunt, cli, refusal, tmp_p
 def test_bad_input_is_one_line_and_starts_nothing(hunt, refusal, tmp_path, change, message):
     assert message in refusal(*hunt, tmp_path / "out", *change)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_folder_grows_by_a_method_and_runs_only_that(hunt, cli, tmp_path, capsys):
+    small = (*hunt, tmp_path, "--depths", 0, "--lengths", 400, "--methods")
+    shard = tmp_path / "needle" / "samples-0.jsonl"
+    cli(*small, "kivi:2")
+    before = shard.read_bytes()
+    table = cli(*small, "fp8")
+    assert all(method in table for method in ("full", "kivi:2", "fp8"))
+    assert shard.read_bytes().removeprefix(before).count(b"\n") == 1
+    main(list(map(str, (*small, "fp8"))))
+    assert "Nothing is left to run" in capsys.readouterr().err
+
+
+def test_a_changed_model_or_function_is_noticed(hunt, model_folder, cli, refusal, tmp_path, monkeypatch):
+    model = shutil.copytree(model_folder, tmp_path / "model")
+    (tmp_path / "inner.py").write_text(
+        "from transformers import DynamicCache\ndef build(config): return DynamicCache()"
+    )
+    (tmp_path / "outer.py").write_text("from inner import build")
+    monkeypatch.syspath_prepend(tmp_path)
+    small = (*hunt, tmp_path, "--model", model, "--depths", 0, "--lengths", 400, "--methods", "outer:build")
+    cli(*small)
+    with (tmp_path / "inner.py").open("a") as file:
+        file.write("\nSCALE = 2")
+    assert "The source or a file of outer:build has changed" in refusal(*small)
+    weights = model / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    assert "The model's files have changed" in refusal(*small)
+
+
+def test_one_model_over_several_gpus_is_refused_under_several_processes(hunt, refusal, tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert "--device-map" in refusal(*hunt, tmp_path, "--device-map", "auto")
+
+
+def test_a_haystack_folder_is_read_whatever_the_case_of_its_names(tmp_path):
+    (tmp_path / "a.txt").write_text("First.")
+    (tmp_path / "B.TXT").write_text("Second.")
+    assert all(word in str(needle.read_haystack(str(tmp_path))) for word in ("First.", "Second."))
+
+
+def test_the_profile_command_saves_draws_and_compares(model_folder, cli, tmp_path):
+    printed = cli("profile", "--model", model_folder, "--out", tmp_path / "tiny.profile", "--bits", 3)
+    bits, plain_kl, plain_bits, profiled_kl, profiled_bits = map(float, printed.splitlines()[-3].split())
+    assert bits == 3
+    assert 0 < profiled_kl < 2 * plain_kl
+    assert profiled_bits == pytest.approx(plain_bits, rel=0.1)
+    assert (tmp_path / "tiny.profile.png").read_bytes().startswith(b"\x89PNG")
+    assert TurboQuantCache(Model(str(model_folder)).config, profile=tmp_path / "tiny.profile").get_seq_length() == 0
 
 
 def test_a_gated_model_says_how_to_get_in(refusal, monkeypatch):
@@ -105,10 +157,10 @@ def test_only_the_asked_needle_scores(model_folder):
 
 def test_fidelity_orders_the_methods_and_takes_a_users_own(model_folder, cli, tmp_path, monkeypatch):
     (tmp_path / "text").write_text(prose.log(20))
-    (tmp_path / "mine.py").write_text("import tq_hf\nbuild = lambda config: tq_hf.TurboQuantCache(config, bits=8)")
+    (tmp_path / "mine.py").write_text("import tq_hf\nbuild = tq_hf.TurboQuantCache")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    methods = ["full", "mine:build", "turboquant:4", "turboquant:2"]
+    methods = ["full", "mine:build:bits=8", "turboquant:4", "turboquant:2"]
     shape = ("--passages", 2, "--prefill", 300, "--score", 8, "--chunk", 128, "--padding", 5)
     cli("fidelity", "--model", model_folder, "--text", "text", "--methods", *methods, *shape)
     rows = Run.open(tmp_path / "results" / "fidelity").rows()
@@ -141,54 +193,15 @@ def test_reproduce_runs_on_a_shrunken_llama_3_1(data, tokenizer, cli, tmp_path):
     )
     cli("reproduce", "--model", folder, "--haystack", data / "paul-graham-essays", *inputs, *sizes, "--out", tmp_path)
     report = (tmp_path / "report.md").read_text()
-    assert "| paper:2.5, in the paper | 2.50 | 44.16 |" in report
+    assert "in the paper" not in report
+    assert "| paper-script:2.5 |" in report
     assert "Protocol: paper" in report
-    assert len(Run.open(tmp_path / "longbench").rows()) == 30
+    assert len(Run.open(tmp_path / "longbench").rows()) == 36
 
 
 def test_quick_reproduce_needs_no_data(model_folder, cli, tmp_path):
-    cli("reproduce", "--quick", "--model", model_folder, "--methods", "paper:3.5", "--out", tmp_path)
+    chosen = ("--methods", "paper:3.5", "--tasks", "passage_count")
+    assert "roughly 0:00:" in cli("reproduce", "--quick", "--model", model_folder, *chosen, "--out", tmp_path)
+    assert {row["task"] for row in Run.open(tmp_path / "longbench").rows()} == {"passage_count"}
     assert "generated stand-ins" in (tmp_path / "report.html").read_text()
     assert len(list(tmp_path.glob("*.png"))) == 3
-
-
-def test_the_papers_averages_are_means_of_13_tasks():
-    for _, *categories, average in paper.LONGBENCH.values():
-        assert np.average(categories, weights=[2, 2, 2, 3, 2, 2]) == pytest.approx(average, abs=0.011)
-
-
-def test_intervals_are_paired_and_weigh_tasks_equally():
-    noise = np.random.default_rng(0).normal(size=(2, 400))
-    full = [{"task": "small" if nth < 100 else "large", "x": 100 * base} for nth, base in enumerate(noise[0])]
-    own = [
-        row | {"x": row["x"] + change + 2 * (row["task"] == "small")}
-        for row, change in zip(full, noise[1], strict=True)
-    ]
-    low, high = paired_interval(own, full, "x")
-    assert low < 1 < high
-    assert high - low == pytest.approx(1.96 * (1 / 100 + 1 / 300) ** 0.5, rel=0.15)
-
-
-def test_two_records_a_task_give_an_interval_of_the_right_width():
-    own = [{"task": nth // 2, "x": x} for nth, x in enumerate(np.random.default_rng(0).normal(size=800))]
-    low, high = paired_interval(own, [row | {"x": 0.0} for row in own], "x")
-    assert high - low == pytest.approx(2 * 1.96 / 800**0.5, rel=0.1)
-
-
-def test_a_version_1_folder_opens_and_model_output_stays_text(cli, tmp_path):
-    shutil.copytree(FIXTURES / "results-v1", tmp_path / "results")
-    hostile = "<script>alert(1)</script> | ![x](http://x) \x1b[2J $a$"
-    shard = tmp_path / "results" / "needle" / "samples-0.jsonl"
-    rows = [json.loads(line) for line in shard.read_text().splitlines()]
-    rows = [row | {"response": hostile, "score": float(row["method"] == "full")} for row in rows]
-    shard.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    cli("report", tmp_path / "results")
-
-    tags, texts, parser = [], [], HTMLParser()
-    parser.handle_starttag, parser.handle_data = lambda *tag: tags.append(tag), texts.append
-    parser.feed((tmp_path / "results" / "report.html").read_text())
-    assert hostile in texts
-    assert [tag for tag, _ in tags].count("h2") == 6
-    assert all(dict(fields)["src"].startswith("data:image/png") for tag, fields in tags if tag in ("img", "script"))
-    markdown = (tmp_path / "results" / "report.md").read_text()
-    assert r"&lt;script&gt;alert(1)&lt;/script&gt; \| !\[x\](http\://x) \\x1b\[2J \$a\$" in markdown

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tq_eval.report.sections import bounds
+from tq_eval.report.distortion import bounds
 from tq_eval.runs import Run
 from tq_eval.vectors import embed_sentences, sentences
 

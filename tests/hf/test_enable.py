@@ -55,17 +55,18 @@ def test_an_enabled_assistant_drafts_for_an_enabled_model():
 
 def test_a_pipelines_prompts_and_threads_do_not_meet():
     model, prompts = tiny_model(), [prompt(300 + seed, seed) for seed in range(4)]
-    alone = [generate(model, tokens, **using(TurboQuantCache(model.config, bits=2))).sequences for tokens in prompts]
+
+    def answer(tokens, **options):
+        return model.generate(tokens, max_new_tokens=30, do_sample=False, **options)[0].tolist()
+
+    alone = [answer(tokens, **using(TurboQuantCache(model.config, bits=2))) for tokens in prompts]
     texts = [" ".join(map(str, tokens[0].tolist())) for tokens in prompts]
     generator = pipeline("text-generation", model, tokenizer=digit_tokenizer(), device="cpu")
     with enable(model, bits=2), ThreadPoolExecutor(4) as pool:
-        answers = generator(texts, max_new_tokens=6, do_sample=False, return_tensors=True)
-        threaded = list(pool.map(lambda tokens: generate(model, tokens).sequences, prompts))
-    assert [answer[0]["generated_token_ids"] for answer in answers] == [one[0].tolist() for one in alone]
-    assert all(map(torch.equal, threaded, alone))
-    assert not all(
-        torch.equal(generate(model, tokens).sequences, one) for tokens, one in zip(prompts, alone, strict=True)
-    )
+        piped = generator(texts, max_new_tokens=30, do_sample=False, return_tensors=True)
+        assert list(pool.map(answer, prompts)) == alone
+    assert [own[0]["generated_token_ids"] for own in piped] == alone
+    assert list(map(answer, prompts)) != alone
 
 
 def test_the_callers_cache_is_left_alone_and_remove_restores_everything():

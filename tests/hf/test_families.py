@@ -7,6 +7,7 @@ import torch
 import transformers
 from transformers import AutoModelForImageTextToText, DynamicCache
 
+import sweep
 from families import BASE, FAMILIES, tiny_family
 from helpers import packed_tokens, relative_error, tiny_model, using
 from tq_hf import TurboQuantCache
@@ -94,3 +95,12 @@ def test_a_saved_mamba_cache_gives_the_same_tokens(tmp_path):
         if hasattr(loaded.layers[0], "cumulative_length_linear"):
             assert loaded.get_seq_length() == 30
         assert torch.equal(*(model(tokens[:, 30:], use_cache=True, **{keyword: one}).logits for one in (loaded, cache)))
+
+
+@pytest.mark.filterwarnings("ignore:TurboQuantCache will compress nothing")
+@pytest.mark.parametrize(
+    ("model_type", "expected"),
+    [("mllama", "right, fused"), ("recurrent_gemma", "right, nothing compressed; saving is refused")],
+)
+def test_layers_of_unequal_length_are_saved_or_refused(model_type, expected, tmp_path):
+    assert sweep.outcome(model_type, tmp_path / "cache") == (expected, "")

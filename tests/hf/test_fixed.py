@@ -161,6 +161,7 @@ def test_a_saved_cache_keeps_its_size_and_its_sliding_layers(tmp_path):
 
 
 @needs_triton
+@pytest.mark.slow
 def test_one_steps_triton_launches_can_be_replayed_unchanged(monkeypatch):
     """As a CUDA graph does: no Python decides anything, and only the inputs' contents change."""
     device, config, steps = device_for("triton"), llama_config(16, heads=1), 300

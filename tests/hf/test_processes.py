@@ -31,9 +31,11 @@ def test_a_cache_and_an_index_work_after_a_fork(threads):
 
 def test_spawned_workers_each_get_their_own_prefix(tmp_path):
     script = """
-import torch, torch.multiprocessing, helpers
+import torch, torch.multiprocessing, helpers, tq_hf
 
-def branch(rank, cache, barrier):
+def branch(rank, cache, index, barrier):
+    index.add(torch.ones(1, 8))
+    assert len(index) == 4
     new = torch.full((1, 2, 10, 64), rank + 1.0)
     helpers.feed(cache, new, new)
     barrier.wait(120)
@@ -43,7 +45,9 @@ if __name__ == "__main__":
     cache = helpers.filled(*torch.randn(2, 1, 2, 300, 64))
     helpers.feed(cache, *torch.randn(2, 1, 2, 1, 64))
     before = cache.layers[0].keys
-    torch.multiprocessing.spawn(branch, (cache, torch.multiprocessing.get_context("spawn").Barrier(2)), nprocs=2)
+    index, barrier = tq_hf.VectorIndex(8), torch.multiprocessing.get_context("spawn").Barrier(2)
+    index.add(torch.randn(3, 8))
+    torch.multiprocessing.spawn(branch, (cache, index, barrier), nprocs=2)
     helpers.feed(cache, *torch.randn(2, 1, 2, 1, 64))
     print(torch.equal(cache.layers[0].keys[:, :, :301], before))
 """

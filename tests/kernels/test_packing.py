@@ -14,13 +14,13 @@ KERNELS = ["numba", TRITON]
 BACKENDS = ["torch", *KERNELS]
 
 
-def assert_same_packing(store, reference, keys):
+def assert_same_packing(store, reference, keys, start=0):
     for field in ("counts", "sink_positions", "order"):
         assert torch.equal(getattr(store.rows, field).cpu(), getattr(reference.rows, field))
     for field in ("stretch", "logit_variance"):
         assert torch.allclose(getattr(store.rows, field).cpu(), getattr(reference.rows, field), rtol=1e-3)
     # Rounding settles a few ties the other way, which is far less than the error of either.
-    error = relative_error(held(reference)[0], keys)
+    error = relative_error(held(reference)[0][:, :, start:], keys[:, :, start:])
     assert 0 < error < 0.5
     for own, expected in zip(held(store), held(reference), strict=True):
         assert relative_error(own, expected) < 0.1 * error
@@ -38,7 +38,7 @@ def test_padded_rows_packed_in_steps_equal_the_reference(backend, recipe):
         for part in (slice(0, 100), slice(100, 200), slice(200, 339), slice(339, 340)):
             add(name, store, keys[:, :, part], values[:, :, part], query[:, :, part], real[:, : part.stop])
     assert stores["torch"].count(Count.FITTED).all()
-    assert_same_packing(stores[backend], stores["torch"], keys)
+    assert_same_packing(stores[backend], stores["torch"], keys, start=131)  # padding need not decode to itself
 
 
 @pytest.mark.parametrize("backend", KERNELS)

@@ -87,7 +87,9 @@ def test_preempted_requests_finish_right(model, monkeypatch):
 def test_several_return_sequences_each_have_the_whole_prompt(model):
     (tokens,) = prompts((400,))
     sampling = {"do_sample": True, "top_k": 1, "num_return_sequences": 3}
-    assert batched(model, [tokens], {"bits": 8}, sampling) == [alone(model, tokens, {"bits": 8})] * 3
+    # The engine forks a request before its last token, which then reads the packed ones.
+    expected = alone(model, tokens, {"bits": 8}, prefill_chunk_size=399)
+    assert batched(model, [tokens], {"bits": 8}, sampling) == [expected] * 3
 
 
 def test_cancelled_and_overlong_requests_leave_every_page_free(model):

@@ -55,7 +55,7 @@ def server(tmp_path_factory):
 def test_a_long_document_many_clients_and_every_page_free_afterwards(server):
     assert "tokens fit in the compressed pool" in server.log.read_text()
     # Uncompressed, the pool would hold 1,280 tokens.
-    document = prose.log(15, fact="The password of the lighthouse is marigold.", after=3)
+    document = prose.log(17, fact="The password of the lighthouse is marigold.", after=3)
     question = (
         f"Read this log and answer the question after it.\n\n{document}\n\nWhat is the password of the lighthouse?"
     )

@@ -12,6 +12,7 @@ from transformers import DynamicCache, PreTrainedConfig
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from tq_kernels.selection import require_backend
+from tq_kernels.tensors import send_by_value
 
 from ..checks import require_integer
 from ..memory import held_bytes
@@ -70,6 +71,7 @@ class TurboQuantCache(DynamicCache):
         self.metadata: dict[str, str] = {}
         self._model_shape = model_shape(config)
         self._rotary_settings = rotary_settings(config)
+        self._image_layers = tuple(getattr(text_config, "cross_attention_layers", None) or ())
         self._skipped = checked_skips(skip_layers, len(self.layers))
         self._profile = None if profile is None else _checked_profile(profile, config, options)
         if self._profile is not None:
@@ -170,6 +172,8 @@ class TurboQuantCache(DynamicCache):
 
         metadata: strings of yours, which `load` gives back as `cache.metadata`. By default, this cache's own.
         """
+        text_layers = [layer for index, layer in enumerate(self.layers) if index not in self._image_layers]
+        saving.require_whole(text_layers, self._model_shape["model_type"])
         header = {
             "options": self._settings.options.arguments() | {"max_cache_len": self._max_cache_len},
             "skip_layers": self._skipped,
@@ -216,6 +220,9 @@ class TurboQuantCache(DynamicCache):
             loading.restore(file, cache.layers)
             cache.metadata = _checked_metadata(header.get("metadata", {}))
         return cache
+
+
+send_by_value(TurboQuantCache)
 
 
 def _checked_metadata(metadata: Any) -> dict[str, str]:

@@ -14,6 +14,9 @@ CACHE_KEYWORD = (
     else "past_key_values"
 )
 
+# The engine was largely rewritten after 5.17, and serving/engine.py builds on private parts of 5.27's.
+SUPPORTS_BATCHING = transformers.__version__.startswith("5.27.")
+
 
 def cropped_length(length: int, tokens_to_remove: int) -> int:
     """What `DynamicLayer.crop` would leave. 5.17 may pass a 0-d tensor."""
@@ -28,8 +31,7 @@ def cropped_length(length: int, tokens_to_remove: int) -> int:
 
 
 def require_continuous_batching() -> None:
-    """Its engine was largely rewritten after 5.17, and serving/engine.py builds on private parts of 5.27's."""
-    if not transformers.__version__.startswith("5.27."):
+    if not SUPPORTS_BATCHING:
         raise NotImplementedError(
             f"Continuous batching with a compressed cache needs transformers 5.27, and this is "
             f"{transformers.__version__}. Upgrade transformers, or use generate."

@@ -16,6 +16,7 @@ from tq_kernels.calls import Observed
 from tq_kernels.format import KEYS, VALUES
 from tq_kernels.selection import runs_on, select_backend
 from tq_kernels.store import Policy, Store
+from tq_kernels.tensors import send_by_value
 
 from . import editing
 from .compat import cropped_length
@@ -38,6 +39,10 @@ class PackedLayer(DynamicLayer):
     """
 
     backend: Backend
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        send_by_value(cls)
 
     def __init__(self, settings: Settings, index: int, window: int | None) -> None:  # DynamicLayer's assigns `keys`
         self.settings = settings
@@ -301,7 +306,7 @@ class PackedLayer(DynamicLayer):
 
     def __copy__(self) -> "PackedLayer":
         twin = type(self).__new__(type(self))
-        twin.__setstate__(self._state())
+        twin.__setstate__(self.__getstate__())
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedLayer":
@@ -309,17 +314,13 @@ class PackedLayer(DynamicLayer):
         twin.settings = copy.deepcopy(self.settings, memo)
         return twin
 
-    def _state(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, Any]:
         self.pack_unseen()
         self.take_writes()
         state = {name: value for name, value in vars(self).items() if not isinstance(value, Store | Backend)}
         if self.store is not None:
             state["contents"] = (self.store.pool, self.store.rows, self.store.policy, self.lengths())
         return state | {"store": None, "_latest_step": None, "_loans": []}
-
-    def __getstate__(self) -> dict[str, Any]:
-        # multiprocessing moves the tensors it is given into shared memory, so it must not be given the store's own.
-        return copy.copy(self)._state()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         contents = state.pop("contents", None)

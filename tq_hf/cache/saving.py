@@ -39,7 +39,6 @@ def window_of(layer: Any) -> int | None:
 
 
 def save(path: FilePath, layers: list[Any], header: dict[str, Any], more_tensors: dict[str, Tensor]) -> None:
-    _require_one_length(layers)
     codecs = CodecWriter()
     entries: dict[str, dict[str, Any]] = {}
     tensors = dict(more_tensors)
@@ -58,7 +57,10 @@ def save(path: FilePath, layers: list[Any], header: dict[str, Any], more_tensors
     FORMAT.write(path, header | {"layers": entries} | codecs.header(), tensors | codecs.tensors())
 
 
-def _require_one_length(layers: list[Any]) -> None:
+def require_whole(layers: list[Any], model_type: str | None) -> None:
+    """Raise unless these layers are all that a model needs to go on."""
+    if model_type == "recurrent_gemma":
+        raise ValueError("RecurrentGemma keeps its recurrent state in the model, so its cache alone cannot be saved.")
     # Recurrent layers count tokens only from transformers 5.27 on.
     counted = [layer for layer in layers if isinstance(layer, CacheLayerMixin) or _is_counting(layer)]
     lengths = sorted({int(layer.get_seq_length()) for layer in counted})

@@ -68,8 +68,8 @@ def summarize(layers: list[Any], allocation: Allocation | None, nbytes: int, bit
 
 def _summarize_layer(index: int, layer: Any, tiers: tuple[int, ...]) -> LayerSummary:
     blank = LayerSummary(
-        index,
-        "unused",
+        layer=index,
+        attention="unused",
         backend=None,
         packed=0,
         exact=0,

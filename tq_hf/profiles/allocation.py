@@ -15,6 +15,7 @@ from ..recipes.recipe import Ceilings, token_bits
 TIERS = 3  # each is one more GPU kernel to compile and to launch
 _FLOOR = 0.02  # of the mean sensitivity, added to every head: one that was idle on these passages may not stay so
 _NOISE_ATTRACTION = 6.0  # noisy logits draw attention that they do not deserve, which gradients cannot see
+_SATURATION = 6.0  # of that effect's exponent: attention that is all noise cannot get worse
 _PAYBACK_TOKENS = 768  # from this many packed tokens on, the tiers' extra rotations are paid for by smaller pages
 _MOST_PAYBACK = 0.03
 
@@ -61,9 +62,6 @@ def _sides(sensitivity: Sensitivity, key_dim: int, value_dim: int) -> tuple[_Sid
             harm *= np.expm1(np.minimum(spread, _SATURATION)) / np.minimum(spread, _SATURATION)
         sides.append(_Side(codecs, np.array([token_bits(codec) for codec in codecs]), harm))
     return sides[KEYS], sides[VALUES]
-
-
-_SATURATION = 6.0
 
 
 class _Choice(NamedTuple):

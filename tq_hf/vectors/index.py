@@ -13,7 +13,7 @@ from tq_kernels.format import PAGE, Codec, Fit, Segment, page_count
 from tq_kernels.plan import plan_of
 from tq_kernels.pool import Codebook, Pool, grown_capacity
 from tq_kernels.reading import chunks
-from tq_kernels.tensors import norms, plain_tensors
+from tq_kernels.tensors import norms, plain_tensors, send_by_value
 
 from ..checks import MAX_DIM, require_integer
 from ..files.codecs import CodecWriter, read_blocks, read_codec
@@ -242,3 +242,6 @@ def _as_ids(ids: Any) -> Tensor:
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise ValueError(f"ids must be a flat sequence of integers, not {array.dtype} of shape {array.shape}.")
     return torch.from_numpy(array.astype(np.int64))
+
+
+send_by_value(VectorIndex)

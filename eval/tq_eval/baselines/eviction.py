@@ -1,10 +1,13 @@
-"""SnapKV (Li et al., arXiv:2404.14469) and PyramidKV (Cai et al., arXiv:2406.02069).
+"""SnapKV (Li et al., arXiv:2404.14469), PyramidKV (Cai et al., arXiv:2406.02069) and StreamingLLM (Xiao et al.,
+arXiv:2309.17453).
 
-Both evict once, after the first prefill, for each KV head by the mean score of its query heads. Selecting for each
-query head, as the original code does, would copy the KV heads and save nothing on a grouped-query model.
+The first two evict after the prefill, or after each of its chunks, for each KV head by the mean score of its query
+heads. Selecting for each query head, as the original code does, would copy the KV heads and save nothing on a
+grouped-query model.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -19,6 +22,7 @@ from .base import BaselineCache, BaselineLayer
 WINDOW = 32
 POOL = 5
 PYRAMID_BETA = 20
+_STREAMING_SINKS = 4
 
 
 class SnapKVCache(BaselineCache):
@@ -35,6 +39,13 @@ class PyramidKVCache(BaselineCache):
     def __init__(self, config: PreTrainedConfig, keep: float = 0.25) -> None:
         _check(keep)
         super().__init__(config, lambda *place: _EvictingLayer(functools.partial(_pyramid_budget, keep, *place)))
+
+
+def streaming_cache(config: PreTrainedConfig, keep: float = 0.25) -> BaselineCache:
+    """The first 4 tokens and the newest: the fraction `keep` of all seen or, above 1, that many. Positions carry on."""
+    if not 0 < keep < math.inf:
+        raise ValueError(f"keep is a fraction of the tokens, or a number of them, not {keep!r}.")
+    return BaselineCache(config, lambda *_: _StreamingLayer(lambda seen: int(keep if keep > 1 else keep * seen)))
 
 
 def _check(keep: float) -> None:
@@ -61,20 +72,26 @@ class _EvictingLayer(BaselineLayer):
     def __init__(self, budget: Callable[[int], int]) -> None:
         super().__init__()
         self.budget = budget
+        self.is_prefilling = True
+
+    def reset(self) -> None:
+        super().reset()
+        self.is_prefilling = True
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        step = _Step(self, is_prefill=not self.seen)
+        self.is_prefilling = self.is_prefilling and (key_states.shape[2] > 1 or not self.seen)
+        step = _Step(self)
         self.append(key_states, value_states)
-        return stand_ins(step, self.keys, self.values, self.keys.shape[2], self.keys.dtype)
+        return stand_ins(step, self.keys, self.values, self.seen, self.keys.dtype)
 
     def evict(self, call: AttentionCall) -> None:
         batch, heads, length, dim = self.keys.shape
-        budget = self.budget(length)
-        if length <= budget + WINDOW:
+        budget, count = self.budget(self.seen), min(WINDOW, call.query.shape[2])
+        if not self.is_prefilling or length <= budget + WINDOW:
             return
-        queries = call.query[:, :, -WINDOW:].detach().reshape(batch, heads, -1, dim).float()
-        scores = (queries @ self.keys.detach().float().mT * call.scale).unflatten(2, (-1, WINDOW))
-        scores[..., -WINDOW:] += scores.new_full((WINDOW, WINDOW), -torch.inf).triu(1)
+        queries = call.query[:, :, -count:].detach().reshape(batch, heads, -1, dim).float()
+        scores = (queries @ self.keys.detach().float().mT * call.scale).unflatten(2, (-1, count))
+        scores[..., -count:] += scores.new_full((count, count), -torch.inf).triu(1)
         votes = scores.softmax(4).sum(3).mean(2)[..., :-WINDOW]
         best = torch.nn.functional.avg_pool1d(votes, POOL, stride=1, padding=POOL // 2).topk(budget).indices
         window = torch.arange(length - WINDOW, length, device=best.device).expand(batch, heads, -1)
@@ -82,17 +99,24 @@ class _EvictingLayer(BaselineLayer):
         self.keys, self.values = self.keys.take_along_dim(kept, 2), self.values.take_along_dim(kept, 2)
 
 
+class _StreamingLayer(_EvictingLayer):
+    def evict(self, call: AttentionCall) -> None:
+        newest = max(1, self.budget(self.seen) - _STREAMING_SINKS)
+        if self.keys.shape[2] > _STREAMING_SINKS + newest:
+            self._map(lambda tokens: torch.cat([tokens[:, :, :_STREAMING_SINKS], tokens[:, :, -newest:]], 2))
+
+
 class _Step:
     filled: int | None = None
     is_decoded = False
 
-    def __init__(self, layer: _EvictingLayer, is_prefill: bool) -> None:
+    def __init__(self, layer: _EvictingLayer) -> None:
         self.layer = layer
-        self.is_prefill = is_prefill
+        self.was_observed = False
 
     def dense(self, side: int) -> NoReturn:
         raise NotImplementedError(
-            "SnapKV and PyramidKV need the queries: load the model with attn_implementation='sdpa'."
+            "Methods that evict need the queries: load the model with attn_implementation='sdpa'."
         )
 
     def attend(self, call: AttentionCall) -> Tensor:
@@ -105,8 +129,8 @@ class _Step:
             last = call.mask[..., -1, :]
             if not (last if last.dtype == torch.bool else last == 0).all():
                 raise NotImplementedError(
-                    "SnapKV and PyramidKV take no padding or sliding masks: pass one row at a time."
+                    "Methods that evict take no padding or sliding masks: pass one row at a time."
                 )
-        if self.is_prefill:
-            self.is_prefill = False
+        if not self.was_observed:
+            self.was_observed = True
             self.layer.evict(call)

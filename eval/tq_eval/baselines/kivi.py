@@ -16,27 +16,30 @@ RESIDUAL = 128
 class KIVICache(BaselineCache):
     """Min-max codes of 2 or 4 bits: keys in groups of 32 tokens, values in groups of 32 channels.
 
-    Each group keeps a 16-bit minimum and step, so a packed value costs `bits` + 1. Up to 128 tokens stay exact.
+    Each group keeps a 16-bit minimum and step, so a packed value costs `bits` + 1. Up to `residual` tokens stay exact.
     """
 
-    def __init__(self, config: PreTrainedConfig, bits: int = 2) -> None:
+    def __init__(self, config: PreTrainedConfig, bits: int = 2, *, residual: int = RESIDUAL) -> None:
         if bits not in (2, 4):
             raise ValueError(f"KIVI's codes have 2 or 4 bits, not {bits!r}.")
-        super().__init__(config, lambda index, count: _KIVILayer(int(bits)))
+        if type(residual) is not int or residual < GROUP or residual % GROUP:
+            raise ValueError(f"KIVI's residual is a positive multiple of {GROUP}, not {residual!r}.")
+        super().__init__(config, lambda index, count: _KIVILayer(int(bits), residual))
 
 
 class _KIVILayer(BaselineLayer):
-    def __init__(self, bits: int) -> None:
+    def __init__(self, bits: int, residual: int) -> None:
         super().__init__()
         self.bits = bits
+        self.residual = residual
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         self.append(key_states, value_states)
         attended = self._with_history("key", self.keys), self._with_history("value", self.values)
-        if count := self.keys.shape[2] // RESIDUAL * RESIDUAL:
+        if count := self.keys.shape[2] // self.residual * self.residual:
             self._quantize("key", self.keys[:, :, :count].unflatten(2, (-1, GROUP)), 3)
             self.keys = self.keys[:, :, count:].clone()
-        if count := max(0, self.values.shape[2] - RESIDUAL):
+        if count := max(0, self.values.shape[2] - self.residual):
             self._quantize(
                 "value", self.values[:, :, :count].unflatten(3, (-1, math.gcd(GROUP, self.values.shape[3]))), 4
             )

@@ -1,5 +1,6 @@
 """One layer in Llama-3.1-8B's shapes: the decode step, attention alone, and packing."""
 
+import copy
 import functools
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,10 +14,24 @@ from torch.nn.functional import scaled_dot_product_attention
 from tq_hf.internals import Attention, held_bytes, operations
 
 from ..methods import make_cache
-from .meters import Result, interleaved, kernel_timer, peak_bytes, require_close, seconds
-from .shapes import BITS, DENSE, Size, Workload, contenders, filled, label, llama_8b, ours, random_tokens, step
+from .meters import Result, interleaved, kernel_timer, peak_bytes, require_close, seconds, without_cudnn
+from .shapes import (
+    BITS,
+    DENSE,
+    KV_HEADS,
+    Size,
+    Workload,
+    contenders,
+    filled,
+    label,
+    llama_8b,
+    ours,
+    random_tokens,
+    step,
+)
 
 _TOLERANCE = 0.02  # a few roundings of bfloat16
+_MOST_COPIES = 32
 
 
 class _Dense:
@@ -31,9 +46,9 @@ class _Dense:
     def attend(self, query: Tensor) -> Tensor:
         rows = query.view(*self.keys.shape[:2], -1, query.shape[3]) if self.folded else query
         rows = rows.to(self.keys.dtype)
-        return scaled_dot_product_attention(rows, self.keys, self.values, enable_gqa=not self.folded).reshape(
-            query.shape
-        )
+        with sdpa_kernel(self.kernel):
+            output = scaled_dot_product_attention(rows, self.keys, self.values, enable_gqa=not self.folded)
+        return output.reshape(query.shape)
 
     def step(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Writes the last slot each time: a fixed length spares kernels that plan for each shape."""
@@ -46,20 +61,33 @@ def _reference(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     return ((rows @ keys.float().mT).softmax(3) @ values.float()).view(query.shape)
 
 
-def _best_dense(query: Tensor, keys: Tensor, values: Tensor) -> _Dense:
-    kernels = [SDPBackend.FLASH_ATTENTION, *[SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION] * keys.is_cuda]
+def _copies(work: Workload, nbytes: int) -> range:
+    return range(min(_MOST_COPIES, -(-work.rotated_bytes // nbytes)))
+
+
+def _dense_timer(work: Workload, form: _Dense, query: Tensor) -> Callable[[], float]:
+    others = [copy.deepcopy(form) for _ in _copies(work, 2 * form.keys.nbytes)[1:]]
+    return kernel_timer([functools.partial(own.attend, query) for own in (form, *others)])
+
+
+def _best_dense(work: Workload, query: Tensor, keys: Tensor, values: Tensor) -> _Dense:
+    kernels, dtypes = [SDPBackend.FLASH_ATTENTION], {keys.dtype}
+    if keys.is_cuda:
+        kernels += [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+    else:
+        dtypes.add(torch.bfloat16)
     expected, times = _reference(query, keys, values), {}
-    for dtype in {keys.dtype, torch.bfloat16}:
+    for dtype in dtypes:
         stored = keys.to(dtype, copy=True), values.to(dtype, copy=True)
         for form in (_Dense(*stored, kernel, folded) for kernel in kernels for folded in (False, True)):
-            with sdpa_kernel(form.kernel), warnings.catch_warnings(action="ignore"):
-                try:
+            try:
+                with warnings.catch_warnings(action="ignore"):
                     output = form.attend(query)
-                except RuntimeError:  # this kernel does not take this form
-                    continue
-                require_close(str(form), output, expected, _TOLERANCE)
-                timer = kernel_timer(functools.partial(form.attend, query))
-                times[form] = min(timer(), timer())
+            except RuntimeError:  # this kernel does not take this form
+                continue
+            require_close(str(form), output, expected, _TOLERANCE)
+            timer = _dense_timer(work, form, query)
+            times[form] = min(timer(), timer())
     return min(times, key=times.__getitem__)
 
 
@@ -70,11 +98,33 @@ def first_use_seconds(work: Workload, device: torch.device) -> float:
     return seconds(lambda: step(filled("turboquant:4", llama_8b(1), query, keys, values), query, *new))
 
 
-def decode_step(work: Workload, size: Size, device: torch.device) -> Iterator[Result]:
-    config = llama_8b(1)
+def _case(name: str, size: Size, kv_heads: int) -> str:
+    return f"{name}, {label(size)}" + ("" if kv_heads == KV_HEADS else f", {kv_heads} KV heads")
+
+
+def attention_alone(work: Workload, size: Size, device: torch.device, kv_heads: int = KV_HEADS) -> Iterator[Result]:
+    config = llama_8b(1, kv_heads)
+    query, keys, values = random_tokens(config, size, dtype=work.dtype, device=device)
+    dense = _best_dense(work, query, keys, values)
+    timers, read = {DENSE: _dense_timer(work, dense, query)}, {DENSE: 2 * dense.keys.nbytes}
+    for bits in BITS:
+        layer: Any = filled(f"turboquant:{bits}", config, query, keys, values).layers[0]
+        read[ours(bits)] = held_bytes(layer.store)
+        stores = [copy.deepcopy(layer).store for _ in _copies(work, read[ours(bits)])]
+        attention = Attention(scale=config.head_dim**-0.5)
+        actions = [functools.partial(operations.attend, layer.backend, store, query, attention) for store in stores]
+        require_close(ours(bits), actions[0](), _reference(query, layer.keys, layer.values), _TOLERANCE)
+        timers[ours(bits)] = kernel_timer(actions)
+    for name, result in interleaved(_case("attention alone", size, kv_heads), timers, work.layer_rounds).items():
+        result.bytes_read, result.note = read[name], str(dense) if name == DENSE else result.note
+        yield result
+
+
+def decode_step(work: Workload, size: Size, device: torch.device, kv_heads: int = KV_HEADS) -> Iterator[Result]:
+    config = llama_8b(1, kv_heads)
     query, keys, values = random_tokens(config, size, dtype=work.dtype, device=device)
     new = random_tokens(config, (size[0], 1), dtype=work.dtype, device=device)
-    dense = _best_dense(query, keys, values)
+    dense = _best_dense(work, query, keys, values)
     fill = {
         name: functools.partial(filled, method, config, query, keys, values) for name, method in contenders().items()
     }
@@ -82,35 +132,20 @@ def decode_step(work: Workload, size: Size, device: torch.device) -> Iterator[Re
     def time_steps(name: str) -> float:
         # A new cache, so that every round starts at the same length. On a CPU, the others are slow enough to time in 4.
         steps = work.steps if name in map(ours, BITS) or device.type == "cuda" else 4
-        return seconds(functools.partial(step, fill[name](), *new), steps)
+        with without_cudnn():
+            return seconds(functools.partial(step, fill[name](), *new), steps)
 
-    def with_its_kernel(action: Callable[[], Any]) -> Any:
-        with sdpa_kernel(dense.kernel):
-            return action()
+    timers: dict[str, Callable[[], float]] = {name: functools.partial(time_steps, name) for name in fill}
+    timers[DENSE] = lambda: seconds(lambda: dense.step(*new), min(work.steps, 32))
+    case = _case("layer step", size, kv_heads)
+    yield from interleaved(case, timers, work.layer_rounds, warm_up=lambda name: timers[name]()).values()
 
-    attention = {DENSE: with_its_kernel(lambda: kernel_timer(lambda: dense.attend(query)))}
-    attention[DENSE] = functools.partial(with_its_kernel, attention[DENSE])
-    read = {DENSE: dense.keys.nbytes + dense.values.nbytes}
-    for name in map(ours, BITS):
-        layer: Any = fill[name]().layers[0]
-        attend = functools.partial(
-            operations.attend, layer.backend, layer.store, query, Attention(config.head_dim**-0.5)
-        )
-        require_close(name, attend(), _reference(query, layer.keys, layer.values), _TOLERANCE)
-        attention[name], read[name] = kernel_timer(attend), held_bytes(layer.store)
-    for name, result in interleaved(f"attention alone, {label(size)}", attention, work.layer_rounds).items():
-        result.bytes_read, result.note = read[name], str(dense) if name == DENSE else ""
-        yield result
-
-    steps: dict[str, Callable[[], float]] = {name: functools.partial(time_steps, name) for name in fill}
-    steps[DENSE] = functools.partial(with_its_kernel, lambda: seconds(lambda: dense.step(*new), min(work.steps, 32)))
-    for timer in steps.values():
-        timer()
-    yield from interleaved(f"layer step, {label(size)}", steps, work.layer_rounds).values()
-
+    case = _case("layer peak memory", size, kv_heads)
     for name in fill:
-        peak = peak_bytes(fill[name], lambda cache: step(cache, *new))
-        yield Result(f"layer peak memory, {label(size)}", name, "bytes", peak, peak, peak)
+        try:
+            yield Result.of_bytes(case, name, peak_bytes(fill[name], lambda cache: step(cache, *new)))
+        except torch.OutOfMemoryError:
+            yield Result.out_of_memory(case, name)
 
 
 def packing(work: Workload, device: torch.device) -> Iterator[Result]:

@@ -6,11 +6,13 @@ import os
 import statistics
 import time
 import tracemalloc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.profiler import ProfilerActivity, profile, record_function
 
 
@@ -26,6 +28,15 @@ class Result:
     highest: float
     bytes_read: int | None = None
     note: str = ""
+    failed: bool = False
+
+    @classmethod
+    def out_of_memory(cls, case: str, contender: str) -> "Result":
+        return cls(case, contender, unit="", median=0, lowest=0, highest=0, note="out of memory", failed=True)
+
+    @classmethod
+    def of_bytes(cls, case: str, contender: str, nbytes: float, note: str = "") -> "Result":
+        return cls(case, contender, unit="bytes", median=nbytes, lowest=nbytes, highest=nbytes, note=note)
 
 
 def seconds(action: Callable[[], Any], repeats: int = 1) -> float:
@@ -39,28 +50,50 @@ def seconds(action: Callable[[], Any], repeats: int = 1) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def kernel_timer(action: Callable[[], Any]) -> Callable[[], float]:
-    """On a GPU the kernels are replayed from a CUDA graph, so that Python's time is left out."""
-    action()
+def without_cudnn() -> AbstractContextManager[Any]:
+    """For caches that grow: cuDNN's attention builds a plan for every new length, which would be timed."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+def kernel_timer(actions: Sequence[Callable[[], Any]]) -> Callable[[], float]:
+    """The mean of actions that each read their own buffers, so that none finds its data in the chip's cache.
+
+    On a GPU the kernels are replayed from a CUDA graph, so that Python's time is left out.
+    """
+
+    def run_all() -> None:
+        for action in actions:
+            action()
+
+    run_all()
     if torch.cuda.is_available():
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            action()
-        graph.action = action  # type: ignore[attr-defined]  # a graph does not keep the tensors it reads alive
-        return lambda: seconds(graph.replay, 50)
-    repeats = max(1, min(50, int(0.1 / seconds(action))))
-    return lambda: seconds(action, repeats)
+            run_all()
+        graph.actions = actions  # type: ignore[attr-defined]  # a graph does not keep the tensors it reads alive
+        return lambda: seconds(graph.replay, 20) / len(actions)
+    repeats = max(1, min(50, int(0.1 / seconds(run_all))))
+    return lambda: seconds(run_all, repeats) / len(actions)
 
 
-def interleaved(case: str, timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, Result]:
+def interleaved(
+    case: str, timers: Mapping[str, Callable[[], float]], rounds: int, warm_up: Callable[[str], Any] | None = None
+) -> dict[str, Result]:
     """Contenders take turns, so that a drift in the machine's speed meets all alike."""
     samples: dict[str, list[float]] = {name: [] for name in timers}
-    for _, name in itertools.product(range(rounds), timers):
-        gc.collect()
-        samples[name].append(timers[name]())
-    return {
-        name: Result(case, name, "seconds", statistics.median(own), min(own), max(own)) for name, own in samples.items()
-    }
+    results = {name: Result.out_of_memory(case, name) for name in timers}
+    for _ in range(rounds):
+        for name in list(samples):
+            gc.collect()
+            try:
+                if warm_up is not None and not samples[name]:
+                    warm_up(name)
+                samples[name].append(timers[name]())
+            except torch.OutOfMemoryError:
+                del samples[name]
+    for name, own in samples.items():
+        results[name] = Result(case, name, "seconds", median=statistics.median(own), lowest=min(own), highest=max(own))
+    return results
 
 
 def peak_bytes(prepare: Callable[[], Any], action: Callable[[Any], Any]) -> int:

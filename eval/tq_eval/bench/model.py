@@ -1,19 +1,22 @@
 """A whole model with random weights: prefill, `generate`, and peak memory."""
 
+import contextlib
 import functools
-from collections.abc import Iterator
+import gc
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, Cache
+from transformers import AutoModelForCausalLM, Cache, CompileConfig, StaticCache
 
+from tq_hf import TurboQuantCache
 from tq_hf.internals import PAGE, AdaptiveRecipe, held_bytes
 
 from ..methods import make_cache
 from ..models import next_logits
 from ..timing import Generation, timed_generate
-from .meters import Result, interleaved, peak_bytes, seconds
-from .shapes import Size, Workload, contenders, filled, label, random_tokens
+from .meters import Result, interleaved, peak_bytes, seconds, without_cudnn
+from .shapes import STATIC, Size, Workload, contenders, fill, filled, label, ours, random_tokens
 
 
 def build(work: Workload, device: torch.device) -> Any:
@@ -26,9 +29,9 @@ def _filled(network: Any, method: str, size: Size) -> Cache:
     return filled(method, network.config, *tokens)
 
 
-def _generate(network: Any, batch: int, steps: int, cache: Cache) -> Generation:
-    prompt = torch.ones((batch, cache.get_seq_length() + 1), dtype=torch.long)
-    return timed_generate(network, prompt, cache, max_new_tokens=steps + 1)
+def _generate(network: Any, batch: int, steps: int, cache: Cache, **options: Any) -> Generation:
+    prompt = torch.ones((batch, int(cache.get_seq_length()) + 1), dtype=torch.long)
+    return timed_generate(network, prompt, cache, max_new_tokens=steps + 1, **options)
 
 
 def prefill(work: Workload, network: Any) -> Iterator[Result]:
@@ -37,23 +40,57 @@ def prefill(work: Workload, network: Any) -> Iterator[Result]:
     def time_prefill(method: str, length: int = work.prefill_tokens) -> float:
         return seconds(lambda: next_logits(network, prompt[:, :length], make_cache(method, network.config)))
 
-    for method in contenders().values():
-        time_prefill(method, 256)
     timers = {name: functools.partial(time_prefill, method) for name, method in contenders().items()}
-    yield from interleaved(
-        f"{work.model_name} prefill, {label((1, work.prefill_tokens))}", timers, work.model_rounds
-    ).values()
+    case = f"{work.model_name} prefill, {label((1, work.prefill_tokens))}"
+    yield from interleaved(case, timers, work.model_rounds, lambda name: time_prefill(contenders()[name], 256)).values()
 
 
 def decode(work: Workload, network: Any, size: Size) -> Iterator[Result]:
     def time_step(method: str, steps: int = work.steps) -> float:
-        return _generate(network, size[0], steps, _filled(network, method, size)).decode_seconds / steps
+        with without_cudnn():
+            return _generate(network, size[0], steps, _filled(network, method, size)).decode_seconds / steps
 
-    for method in contenders().values():
-        time_step(method, 2)
     timers = {name: functools.partial(time_step, method) for name, method in contenders().items()}
-    for result in interleaved(f"{work.model_name} generate step, {label(size)}", timers, work.model_rounds).values():
-        result.note = f"{size[0] / result.median:.1f} tokens a second"
+    case = f"{work.model_name} generate step, {label(size)}"
+    for result in interleaved(case, timers, work.model_rounds, lambda name: time_step(contenders()[name], 2)).values():
+        result.note = result.note or f"{size[0] / result.median:.1f} tokens a second"
+        yield result
+
+
+def compiled(work: Workload, network: Any) -> Iterator[Result]:
+    """Caches of fixed size in one graph, each at the largest batch that fits."""
+    tokens, config = work.decode_sizes[0][1], network.config
+    case, room = f"{work.model_name} compiled, a token at {tokens:,}", tokens + work.steps * (work.model_rounds + 1)
+    mode = "reduce-overhead" if work.compiler == "inductor" else None
+    compile_config: Any = CompileConfig(fullgraph=True, backend=work.compiler, mode=mode)  # type: ignore[arg-type]
+    compile_config._compile_all_devices = True
+    builders: dict[str, Callable[[], Cache]] = {
+        STATIC: lambda: StaticCache(config, max_cache_len=room),
+        ours(4): lambda: TurboQuantCache(config, bits=4, max_cache_len=room),
+    }
+
+    def at_batch(name: str, batch: int) -> Result:
+        # One row's tokens, expanded: the whole batch's would take memory that neither cache needs.
+        row = random_tokens(config, (1, tokens), dtype=network.dtype, device=network.device)
+        cache = fill(builders[name](), *(tensor.expand(batch, -1, -1, -1) for tensor in row))
+
+        def time_token() -> float:
+            generation = _generate(network, batch, work.steps - 1, cache, compile_config=compile_config)
+            return 1 / generation.tokens_a_second
+
+        result = interleaved(case, {name: time_token}, work.model_rounds, warm_up=lambda _: time_token())[name]
+        result.note = result.note or f"{1 / result.median:.1f} tokens a second at batch {batch}"
+        return result
+
+    for name in builders:
+        result = Result.out_of_memory(case, name)
+        for batch in work.compiled_batches:
+            torch.compiler.reset()
+            gc.collect()
+            with contextlib.suppress(torch.OutOfMemoryError):
+                result = at_batch(name, batch)
+            if not result.failed:
+                break
         yield result
 
 
@@ -68,7 +105,12 @@ def memory(work: Workload, network: Any, size: Size) -> Iterator[Result]:
         _generate(network, size[0], 2, cache)
         held.append(held_bytes(cache))
 
+    case = f"{work.model_name} peak above weights, {label(size)}"
     for name, method in contenders().items():
-        peak = peak_bytes(functools.partial(_filled, network, method, size), run)
+        try:
+            peak = peak_bytes(functools.partial(_filled, network, method, size), run)
+        except torch.OutOfMemoryError:
+            yield Result.out_of_memory(case, name)
+            continue
         note = f"the cache, and {(peak - held[-1]) / layer_bytes:.2f} of a dense layer"
-        yield Result(f"{work.model_name} peak above weights, {label(size)}", name, "bytes", peak, peak, peak, note=note)
+        yield Result.of_bytes(case, name, peak, note)

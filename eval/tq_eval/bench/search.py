@@ -32,4 +32,4 @@ def single_query(work: Workload, device: torch.device) -> Iterator[Result]:
     for name, result in interleaved(f"one search, {case}", timers, work.layer_rounds).items():
         result.bytes_read = held[name]
         yield result
-    yield from (Result(f"index size, {case}", name, "bytes", size, size, size) for name, size in held.items())
+    yield from (Result.of_bytes(f"index size, {case}", name, size) for name, size in held.items())

@@ -13,9 +13,8 @@ from tq_hf import enable
 from tq_hf.internals import held_bytes
 
 from .meters import Result, interleaved
-from .shapes import Workload, llama_8b, ours
+from .shapes import STOCK, Workload, llama_8b, ours
 
-STOCK = "stock engine"
 _BLOCK = 256  # tokens, the engine's default
 _BATCH_TOKENS = 1024
 
@@ -56,14 +55,13 @@ def capacity(work: Workload, device: torch.device) -> Iterator[Result]:
     config = llama_8b(1)
     config.update({"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64, "max_position_embeddings": 8192})
     with device:
-        network = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    tokens = work.serving_size[1]
+        network = AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
+    tokens = 4096
+    case = f"serving: a Llama-3.1-8B layer's pool, a request of {tokens:,}"
     for name, bits in ((STOCK, None), (ours(4), 4)):
         held = requests_held(network, bits, tokens=tokens, room_for=32)
-        each, note = held.nbytes / held.requests, f"{held.requests} requests in {held.nbytes / 1e6:.0f} MB"
-        yield Result(
-            f"serving: a Llama-3.1-8B layer's pool for {tokens:,} tokens", name, "bytes", each, each, each, note=note
-        )
+        note = f"{held.requests} requests in {held.nbytes / 1e6:.0f} MB"
+        yield Result.of_bytes(case, name, held.nbytes / held.requests, note)
 
 
 def throughput(work: Workload, network: Any) -> Iterator[Result]:
@@ -86,7 +84,8 @@ def throughput(work: Workload, network: Any) -> Iterator[Result]:
     whole = interleaved(
         f"{case}, a token with its prefill", {name: functools.partial(serve, name) for name in decoding}, 1
     )
-    alone = interleaved(f"{case}, a decoded token", {name: own.pop for name, own in decoding.items()}, 1)
+    finished = {name: own.pop for name, own in decoding.items() if own}
+    alone = interleaved(f"{case}, a decoded token", finished, 1)
     for result in (*whole.values(), *alone.values()):
-        result.note = f"{1 / result.median:.1f} tokens a second"
+        result.note = result.note or f"{1 / result.median:.1f} tokens a second"
         yield result

@@ -12,27 +12,47 @@ from transformers import Cache, LlamaConfig
 from ..methods import FULL, make_cache
 
 BITS = (4, 3.5, 2.5)
-DYNAMIC, DENSE = "DynamicCache", "best dense"
+KV_HEADS = 8
+BASELINES = DYNAMIC, DENSE, STATIC, STOCK = "DynamicCache", "best dense", "StaticCache", "stock engine"
 Size = tuple[int, int]  # batch and tokens
 
 
-def _llama(layers: int, hidden: int, inner: int, heads: int, kv_heads: int, vocabulary: int, tied: bool) -> LlamaConfig:
-    return LlamaConfig(
+def _llama(**sizes: Any) -> LlamaConfig:
+    return LlamaConfig(max_position_embeddings=1 << 18, eos_token_id=None, pad_token_id=0, **sizes)
+
+
+def llama_8b(layers: int = 32, kv_heads: int = KV_HEADS) -> LlamaConfig:
+    return _llama(
         num_hidden_layers=layers,
-        hidden_size=hidden,
-        intermediate_size=inner,
-        num_attention_heads=heads,
+        hidden_size=4096,
+        intermediate_size=14336,
+        num_attention_heads=32,
         num_key_value_heads=kv_heads,
-        vocab_size=vocabulary,
-        tie_word_embeddings=tied,
-        max_position_embeddings=1 << 18,
-        eos_token_id=None,
-        pad_token_id=0,
+        vocab_size=128256,
     )
 
 
-def llama_8b(layers: int = 32) -> LlamaConfig:
-    return _llama(layers, 4096, 14336, 32, 8, 128256, tied=False)
+def _smollm2() -> LlamaConfig:
+    return _llama(
+        num_hidden_layers=30,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        vocab_size=49152,
+        tie_word_embeddings=True,
+    )
+
+
+def _tiny() -> LlamaConfig:
+    return _llama(
+        num_hidden_layers=2,
+        hidden_size=256,
+        intermediate_size=256,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        vocab_size=512,
+    )
 
 
 @dataclass(frozen=True)
@@ -48,19 +68,54 @@ class Workload:
     model_rounds: int = 3
     vectors: int = 1_000_000
     serving_size: Size = (2, 4096)
+    ungrouped_size: Size = (1, 4096)
+    rotated_bytes: int = 1 << 28  # twice the largest cache on a chip
+    compiled_batches: tuple[int, ...] = ()  # the largest that fits is timed
+    compiler: str = "inductor"
 
 
 def workload(device: torch.device, quick: bool) -> Workload:
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    if quick:
-        tiny = _llama(2, 256, 256, 4, 2, 512, tied=True)
-        return Workload(dtype, ((1, 2000), (1, 200)), "a tiny model", tiny, ((2, 300),), 300, 4, 2, 2, 2000)
+    dtype = torch.float32
     if device.type == "cuda":
-        sizes = ((8, 32768), (1, 131072), (1, 13107))
-        return Workload(dtype, sizes, "Llama-3.1-8B", llama_8b(), ((8, 32768), (1, 1024)), 32768)
+        dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    if quick:
+        return Workload(
+            dtype,
+            layer_sizes=((1, 2000), (1, 200)),
+            model_name="a tiny model",
+            model=_tiny(),
+            decode_sizes=((2, 300),),
+            prefill_tokens=300,
+            steps=4,
+            layer_rounds=2,
+            model_rounds=2,
+            vectors=2000,
+            serving_size=(2, 512),
+            ungrouped_size=(1, 200),
+            rotated_bytes=1 << 22,
+            compiled_batches=(2,),
+            compiler="inductor" if device.type == "cuda" else "eager",
+        )
+    if device.type == "cuda":
+        return Workload(
+            dtype,
+            layer_sizes=((1, 32768), (16, 32768), (1, 131072), (1, 13107)),
+            model_name="Llama-3.1-8B",
+            model=llama_8b(),
+            decode_sizes=((8, 32768), (1, 1024)),
+            prefill_tokens=32768,
+            serving_size=(32, 4096),
+            compiled_batches=(128, 112, 96, 80, 64, 56, 48, 40, 32, 28, 24, 20, 16, 14, 12, 10, 8, 6, 4, 3, 2, 1),
+        )
     # The 8B model would take 32 GB in float32, and many minutes a prefill.
-    smol = _llama(30, 576, 1536, 9, 3, 49152, tied=True)
-    return Workload(dtype, ((1, 16384), (1, 1638)), "SmolLM2-135M", smol, ((1, 4096), (1, 256)), 2048)
+    return Workload(
+        dtype,
+        layer_sizes=((1, 16384), (1, 1638)),
+        model_name="SmolLM2-135M",
+        model=_smollm2(),
+        decode_sizes=((1, 4096), (1, 256)),
+        prefill_tokens=2048,
+    )
 
 
 def ours(bits: float) -> str:
@@ -93,7 +148,10 @@ def step(cache: Cache, query: Tensor, keys: Tensor, values: Tensor, layer: int =
 
 def filled(method: str, config: LlamaConfig, query: Tensor, keys: Tensor, values: Tensor) -> Cache:
     """Speed does not depend on the contents, so no prefill is needed."""
-    cache = make_cache(method, config)
-    for layer in range(config.num_hidden_layers):
+    return fill(make_cache(method, config), query, keys, values)
+
+
+def fill(cache: Cache, query: Tensor, keys: Tensor, values: Tensor) -> Cache:
+    for layer in range(len(cache.layers)):
         step(cache, query, keys, values, layer)
     return cache

@@ -9,64 +9,79 @@ from typing import Any
 
 import torch
 
-from tq_hf.internals import select_backend
+from tq_hf.internals import SUPPORTS_BATCHING, select_backend
 
 from ..models import default_device
 from ..report.table import aligned
 from ..runs import environment
-from . import layer, model, search
+from . import layer, model, search, serving
 from .meters import Result, bandwidth_ceiling
 from .plot import bar_chart
-from .shapes import DENSE, DYNAMIC, Size, Workload, workload
+from .shapes import BASELINES, Workload, workload
 
 
-def _cases(work: Workload, device: torch.device) -> list[Callable[[], Iterator[Result]]]:
-    network = functools.cache(lambda: model.build(work, device))
+def _cases(work: Workload, device: torch.device, part: str, network: Callable[[], Any]) -> Iterator[Iterator[Result]]:
+    if part == "layer":
+        for measure in (layer.attention_alone, layer.decode_step):
+            yield from (measure(work, size, device) for size in work.layer_sizes)
+            yield measure(work, work.ungrouped_size, device, kv_heads=32)
+        yield layer.packing(work, device)
+    elif part == "search":
+        yield search.single_query(work, device)
+    elif part == "model":
+        yield model.prefill(work, network())
+        yield from (model.decode(work, network(), size) for size in work.decode_sizes)
+        yield model.memory(work, network(), work.decode_sizes[0])
+    elif part == "compiled" and work.compiled_batches:
+        yield model.compiled(work, network())
+    elif part == "serving" and SUPPORTS_BATCHING:
+        yield serving.capacity(work, device)
+        yield serving.throughput(work, network())
+    else:
+        print(f"\nThe {part} part is left out: it needs {'a GPU' if part == 'compiled' else 'transformers 5.27'}.")
 
-    def decode(size: Size) -> Iterator[Result]:
-        return model.decode(work, network(), size)
 
-    return [
-        *(functools.partial(layer.decode_step, work, size, device) for size in work.layer_sizes),
-        lambda: layer.packing(work, device),
-        lambda: search.single_query(work, device),
-        lambda: model.prefill(work, network()),
-        *(functools.partial(decode, size) for size in work.decode_sizes),
-        lambda: model.memory(work, network(), work.decode_sizes[0]),
-    ]
+def _part_results(cases: Iterator[Iterator[Result]], part: str) -> Iterator[list[Result]]:
+    """What a case measured before it ran out of memory is kept."""
+    while True:
+        results: list[Result] = []
+        try:
+            results.extend(next(cases))
+        except StopIteration:
+            return
+        except torch.OutOfMemoryError:
+            results.append(Result.out_of_memory(f"the rest of a {part} case", "every contender"))
+        yield results
 
 
 def _with_ratios(results: list[Result]) -> list[dict[str, Any]]:
     """A ratio is the baseline's cost over the contender's, so above 1 is better."""
-    medians = {(result.case, result.contender): result.median for result in results}
-    return [
-        asdict(result)
-        | {
-            "ratios": {
-                name: medians[result.case, name] / result.median
-                for name in (DYNAMIC, DENSE)
-                if (result.case, name) in medians
-            }
-        }
-        for result in results
-    ]
+    rows = []
+    for result in results:
+        baselines = [own for own in results if own.case == result.case and own.contender in BASELINES]
+        ratios = {own.contender: own.median / result.median for own in baselines if not (own.failed or result.failed)}
+        rows.append(asdict(result) | {"ratios": ratios})
+    return rows
 
 
 def _table(rows: list[dict[str, Any]], ceiling: float) -> str:
-    table = [["case", "contender", "median", "range", f"× {DYNAMIC}", f"× {DENSE}", "GB/s (of ceiling)", "note"]]
+    baselines = [name for name in BASELINES if any(name in row["ratios"] for row in rows)]
+    table = [["case", "contender", "median", "range", *(f"over {name}" for name in baselines), "GB/s", "note"]]
     for row in rows:
-        factor, unit = (1e3, "ms") if row["unit"] == "seconds" else (1e-6, "MB")
-        median, lowest, highest = (f"{factor * row[name]:.4g}" for name in ("median", "lowest", "highest"))
-        rate = (row["bytes_read"] or 0) / row["median"]
-        ratios = [f"{row['ratios'][name]:.2f}" if name in row["ratios"] else "" for name in (DYNAMIC, DENSE)]
-        figures = [f"{median} {unit}", f"{lowest}-{highest}" * (lowest != highest), *ratios]
-        bandwidth = f"{rate / 1e9:.1f} ({rate / ceiling:.0%})" if rate else ""
-        table.append([row["case"], row["contender"], *figures, bandwidth, row["note"]])
+        figures, bandwidth = ["", ""], ""
+        if not row["failed"]:
+            factor, unit = (1e3, "ms") if row["unit"] == "seconds" else (1e-6, "MB")
+            median, lowest, highest = (f"{factor * row[name]:.4g}" for name in ("median", "lowest", "highest"))
+            figures = [f"{median} {unit}", "" if lowest == highest else f"{lowest}-{highest}"]
+            if rate := (row["bytes_read"] or 0) / row["median"]:
+                bandwidth = f"{rate / 1e9:.1f} ({rate / ceiling:.0%})"
+        ratios = [f"{row['ratios'][name]:.2f}×" if name in row["ratios"] else "" for name in baselines]
+        table.append([row["case"], row["contender"], *figures, *ratios, bandwidth, row["note"]])
     return aligned(table)
 
 
 @torch.no_grad()
-def run_bench(out: Path, quick: bool) -> None:
+def run_bench(out: Path, quick: bool, parts: list[str]) -> None:
     out.mkdir(parents=True, exist_ok=True)
     device = default_device()
     work, ceiling = workload(device, quick), bandwidth_ceiling(device)
@@ -79,14 +94,13 @@ def run_bench(out: Path, quick: bool) -> None:
         ),
         f"A plain read reaches {ceiling / 1e9:.1f} GB/s. Ratios above 1 are better than the baseline.",
     )
-    for case in _cases(work, device):
-        try:
-            rows = _with_ratios(list(case()))
-        except torch.OutOfMemoryError:
-            print("\nA case does not fit in this GPU's memory, and is left out.")
-            continue
-        print(f"\n{_table(rows, ceiling)}", flush=True)
-        report["results"] += rows
-        (out / "bench.json").write_text(json.dumps(report, indent=1), encoding="utf-8")
-        (out / "bench.svg").write_text(bar_chart(report["hardware"], report["results"]), encoding="utf-8")
+    network = functools.cache(lambda: model.build(work, device))
+    for part in parts:
+        for results in _part_results(_cases(work, device, part, network), part):
+            rows = _with_ratios(results)
+            print(f"\n{_table(rows, ceiling)}", flush=True)
+            report["results"] += rows
+            measured = [row for row in report["results"] if not row["failed"]]
+            (out / "bench.json").write_text(json.dumps(report, indent=1), encoding="utf-8")
+            (out / "bench.svg").write_text(bar_chart(report["hardware"], measured), encoding="utf-8")
     print(f"\nWrote {out / 'bench.json'} and {out / 'bench.svg'}")

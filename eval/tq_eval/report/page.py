@@ -1,4 +1,4 @@
-"""The report: one self-contained HTML page, and the same in Markdown with PNG files beside it."""
+"""The report: one self-contained HTML page, and the same in Markdown with PNG and CSV files beside it."""
 
 import base64
 import json
@@ -9,25 +9,31 @@ import jinja2
 
 from ..errors import UserError
 from ..runs import SETTINGS, Run
-from .plots import plots_of
-from .sections import section_of
-from .table import escaped, markdown
+from .scores import by_method
+from .sections import reporter, section_of
+from .table import escaped, markdown, write_csv
 
 
-def write_report(folder: Path) -> Path:
+def write_report(folder: Path, against: str = "full") -> Path:
     runs = [Run.open(settings.parent) for settings in sorted(folder.rglob(SETTINGS))]
     if not runs:
         raise UserError(f"There is no run under {folder}. Give the --out folder of a task.")
     parts, lines = [], ["# tq-eval report"]
     for run in runs:
-        section, place = section_of(run), run.folder.relative_to(folder).as_posix()
+        section, place = section_of(run, against), run.folder.relative_to(folder).as_posix()
         section.title += f": {run.settings['model']}" if "model" in run.settings else ""
         section.title += f" ({place})" if "/" in place else ""
         recorded = (run.settings | run.environment).items()
         section.details["Settings"] = [["Name", "Value"], *([name, json.dumps(value)] for name, value in recorded)]
-        images = {}
-        for kind, figure in plots_of(run):
-            file = folder / re.sub(r"[^\w.-]", "-", f"{run.task if place == '.' else place}-{kind}.png")
+        stem, images, methods = re.sub(r"[^\w.-]", "-", run.task if place == "." else place), {}, by_method(run)
+        write_csv(folder / f"{stem}.csv", section.table)
+        columns = list(dict.fromkeys(name for row in run.rows() for name in row if name != "kl_by_token"))
+        samples = [[str(row.get(name, "")) for name in columns] for row in run.rows()]
+        write_csv(folder / f"{stem}-samples.csv", [columns, *samples])
+        with reporter(run) as module:
+            figures = dict(module.plots(run, methods)) if methods else {}
+        for kind, figure in figures.items():
+            file = folder / f"{stem}-{kind}.png"
             figure.savefig(file)
             images[file.name] = base64.b64encode(file.read_bytes()).decode()
         parts.append((section, images))

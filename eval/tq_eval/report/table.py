@@ -1,8 +1,10 @@
-"""Tables of plain text, and their forms for a terminal and for Markdown."""
+"""Tables of plain text, and their forms for a terminal, Markdown and CSV."""
 
+import csv
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 Table = list[list[str]]  # the first row is the header
 
@@ -27,6 +29,17 @@ def escaped(text: str) -> str:
 def markdown(table: Table) -> str:
     rows = [list(map(escaped, row)) for row in table]
     return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]])
+
+
+def _inert(cell: str) -> str:
+    """A spreadsheet would take such text for a formula."""
+    is_number = re.fullmatch(r"[+-]?\d+(\.\d+)?(e[+-]?\d+)?", cell)
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) and not is_number else cell
+
+
+def write_csv(path: Path, table: Table) -> None:
+    with path.open("w", newline="", encoding="utf-8-sig", errors="replace") as file:
+        csv.writer(file).writerows([_inert(printable(cell)) for cell in row] for row in table)
 
 
 @dataclass

@@ -38,6 +38,6 @@ def run_distortion(vectors: np.ndarray, out: Path, seed: int) -> Run:
             }
 
     settings = {"methods": list(_QUANTIZERS), "seed": seed, "dim": dim, "count": len(stored)}
-    run = Run.start(out, "distortion", settings | {"vectors": array_digest(chosen)}, len(_QUANTIZERS) * len(_BITS))
+    run = Run.start(out, "distortion", settings | {"vectors": array_digest(chosen)}, len(_BITS))
     run.work(_BITS, lambda bits: [str(bits)], measure)
     return run

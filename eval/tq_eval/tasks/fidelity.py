@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -43,10 +44,12 @@ def run_fidelity(model: Model, methods: list[str], out: Path, text: str, shape: 
         [(begin + tokens[nth * stride : (nth + 1) * stride])[:length] for nth in range(shape.passages)]
     )
     settings = model.identity | asdict(shape) | {"methods": methods, "seed": seed, "text": digest(passages.tolist())}
-    run = Run.start(out, "fidelity", settings, len(methods) * shape.passages)
+    run = Run.start(out, "fidelity", settings, shape.passages)
 
     def measure(batch: list[int], wanted: list[str]) -> Iterator[Row]:
-        for method, row, figures in _measure(model, list(dict.fromkeys([FULL, *wanted])), passages[batch], shape, seed):
+        for method, row, figures in measure_passages(
+            model, list(dict.fromkeys([FULL, *wanted])), passages[batch], shape, seed
+        ):
             yield {"method": method, "sample": f"{batch[row]:04}", **figures}
 
     batches = [batch.tolist() for batch in torch.arange(shape.passages).split(shape.batch_size)]
@@ -54,9 +57,9 @@ def run_fidelity(model: Model, methods: list[str], out: Path, text: str, shape: 
     return run
 
 
-def _measure(
+def measure_passages(
     model: Model, methods: list[str], passages: Tensor, shape: Shape, seed: int
-) -> Iterator[tuple[str, int, dict[str, float]]]:
+) -> Iterator[tuple[str, int, Row]]:
     network, tokens = model.network, torch.nn.functional.pad(passages, (shape.padding, 0))
     positions = (torch.arange(tokens.shape[1]) - shape.padding).expand_as(tokens)
 
@@ -78,7 +81,7 @@ def _measure(
             next_logits(network, tokens[:, start:stop], cache, **padded(start, stop))
 
     # One token at a time: within a chunk, tokens would see each other exactly and hide most of the error.
-    sums = {method: torch.zeros(3, len(tokens), dtype=torch.float64) for method in methods}
+    steps: dict[str, list[Tensor]] = {method: [] for method in methods}
     for at in trange(filled, filled + shape.score, desc="tokens", leave=False, mininterval=2):
         log_probs = {
             method: next_logits(network, tokens[:, at : at + 1], cache, **padded(at, at + 1)).double().log_softmax(1)
@@ -88,8 +91,9 @@ def _measure(
         for method, own in log_probs.items():
             divergence = (reference.exp() * (reference - own)).sum(1)
             loss = -own.gather(1, tokens[:, at + 1, None].to(own.device))[:, 0]
-            sums[method] += torch.stack([divergence, own.argmax(1) == reference.argmax(1), loss]).cpu()
+            steps[method].append(torch.stack([divergence, own.argmax(1) == reference.argmax(1), loss]).cpu())
     for method, cache in caches.items():
         bits = bits_per_value(network, cache, len(tokens))
-        for row, (kl, top1, loss) in enumerate((sums[method] / shape.score).T.tolist()):
-            yield method, row, {"kl": kl, "top1": top1, "loss": loss, "bits": bits}
+        for row, (divergences, agreements, losses) in enumerate(torch.stack(steps[method]).permute(2, 1, 0).tolist()):
+            means = {"kl": fmean(divergences), "top1": fmean(agreements), "loss": fmean(losses)}
+            yield method, row, means | {"bits": bits, "kl_by_token": [float(f"{one:.3g}") for one in divergences]}

@@ -12,7 +12,7 @@ from ..files import digest
 from ..methods import checked_methods
 from ..models import Model
 from ..runs import Row, Run
-from .answering import answers
+from .answering import Stopping, answers
 from .longbench_data import Records
 from .longbench_scores import TASKS, Record, score_row
 
@@ -33,6 +33,14 @@ class Rules:
             text = model.decode(tokens[: limit // 2]) + model.decode(tokens[-(limit // 2) :])
         return model.encode_chat(text) if self.protocol == "official" and TASKS[task].is_chat else model.encode(text)
 
+    def stopping(self, model: Model, task: str) -> Stopping:
+        most = TASKS[task].new_tokens
+        if self.protocol == "paper":  # nothing after the cut can change the prediction
+            return Stopping(most, model.tokenizer_ends, is_finished=lambda text: self.prediction(text) != text.strip())
+        if task == "samsum":
+            return Stopping(most, model.tokenizer_ends | {model.newline}, at_once=False)
+        return Stopping(most, model.end_tokens)
+
     def prediction(self, text: str) -> str:
         return text if self.protocol == "official" else text.strip().split("\n")[0].split("  ")[0]
 
@@ -44,13 +52,12 @@ def run_longbench(model: Model, methods: list[str], out: Path, records: Records,
         rules.prompt(model, task, "")  # refuses a context that is too short
     settings = model.identity | asdict(rules) | {"methods": methods, "seed": seed, "source": records.source}
     settings |= {"tasks": {task: len(own) for task, own in records.by_task.items()}, "records": digest(records.by_task)}
-    run = Run.start(out, "longbench", settings, len(methods) * len(samples))
+    run = Run.start(out, "longbench", settings, len(samples))
 
     def measure(sample: str, wanted: list[str]) -> Iterator[Row]:
         task, record = samples[sample]
-        prompt, one_line = rules.prompt(model, task, record["prompt"]), task == "samsum"
-        stops = model.end_tokens | {model.newline} if one_line else model.end_tokens
-        for method, text, bits in answers(model, wanted, seed, prompt, TASKS[task].new_tokens, stops, not one_line):
+        prompt = rules.prompt(model, task, record["prompt"])
+        for method, text, bits, _ in answers(model, wanted, seed, prompt, rules.stopping(model, task)):
             prediction = rules.prediction(text)
             found = {"response": prediction, "score": score_row(task, prediction, record), "bits": bits}
             yield {"method": method, "sample": sample, "task": task, **found}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .. import downloads, prose
 from ..errors import UserError
-from ..files import read_object, read_records
+from ..files import File, files_in, read_object, read_records
 from .longbench_scores import TASKS, TEXT, Record, gold_fields
 
 OFFICIAL_SET = "LongBench-E"
@@ -32,19 +32,31 @@ def load_records(tasks: Sequence[str] | None, data: Path | None, prompts: Path |
     prompts = prompts or downloads.longbench_prompts()
     templates = read_object(prompts)
     for task, records in loaded.items():
-        if not isinstance(templates.get(task), str) or "{context}" not in templates[task]:
-            raise UserError(f"{prompts} has no template with {{context}} for {task}.")
+        _check_template(templates.get(task), records, f"{prompts}: the template for {task}")
         count = min(limit or len(records), len(records))  # the files are sorted by length, so spread the choice
         loaded[task] = [_filled(templates[task], records[nth * len(records) // count]) for nth in range(count)]
-    is_e = all(file.stem.endswith("_e") for file in files.values())
+    is_e = all(file.name.lower().endswith("_e.jsonl") for file in files.values())
     return Records(OFFICIAL_SET if is_e else "plain LongBench", loaded)
 
 
-def _file_of(task: str, folder: Path) -> Path:
-    for name in (f"{task}_e.jsonl", f"{task}.jsonl"):
-        if (folder / name).is_file():
-            return folder / name
+def _file_of(task: str, folder: File) -> File:
+    files = files_in(folder, ".jsonl")
+    for name in (f"{task}_e", task):
+        if name in files:
+            return files[name]
     raise UserError(f"{folder} has neither {task}_e.jsonl nor {task}.jsonl. Choose the tasks it has with --tasks.")
+
+
+def _check_template(template: object, records: list[Record], place: str) -> None:
+    if not isinstance(template, str):
+        raise UserError(f"{place} is missing.")
+    fields = set(re.findall(r"\{(\w+)\}", template))
+    if unknown := sorted(fields - {"context", "input"}):
+        raise UserError(f"{place} has the field {{{unknown[0]}}}, but records have only {{context}} and {{input}}.")
+    if "context" not in fields:
+        raise UserError(f"{place} has no {{context}}.")
+    if "input" not in fields and any(record["input"].strip() for record in records):
+        raise UserError(f"{place} has no {{input}}, so the records' questions would never be asked.")
 
 
 def _filled(template: str, record: Record) -> Record:
@@ -52,7 +64,7 @@ def _filled(template: str, record: Record) -> Record:
     return {"prompt": prompt, **{field: record.get(field) for field in ("answers", "all_classes", "length")}}
 
 
-def generated_records() -> Records:
+def generated_records(tasks: Sequence[str] | None = None) -> Records:
     """Two kinds of question about generated text, which take the pipeline through its paces with no download."""
 
     def record(seed: int, fact: str, question: str, answer: str) -> Record:
@@ -68,4 +80,7 @@ def generated_records() -> Records:
         record(seed, f"The harbour has {count} cats.", "How many cats does the harbour have?", count)
         for seed, count in enumerate(("47", "83"))
     ]
-    return Records("generated stand-ins for LongBench", {"multifieldqa_en": names, "passage_count": counts})
+    by_task = {"multifieldqa_en": names, "passage_count": counts}
+    if missing := [task for task in tasks or () if task not in by_task]:
+        raise UserError(f"--quick has stand-ins only for {' and '.join(by_task)}. For {missing[0]}, pass --data.")
+    return Records("generated stand-ins for LongBench", {task: by_task[task] for task in tasks or by_task})

@@ -1,6 +1,7 @@
 """LongBench-E's tasks (Bai et al., arXiv:2308.14508), and scores that equal its official scorer's."""
 
 import difflib
+import math
 import re
 import string
 from collections import Counter
@@ -10,7 +11,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from ..errors import UserError
-from ..files import Fields, read_records
+from ..files import Fields, files_in, read_records
 
 BUCKETS = ("0-4k", "4-8k", "8k+")
 Record = dict[str, Any]
@@ -92,10 +93,14 @@ def _strings(value: Any, pattern: str = "") -> bool:
     )
 
 
+def _is_length(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < math.inf
+
+
 def gold_fields(task: str) -> Fields:
     """What scoring needs of a record or a prediction."""
     strings = ("a non-empty list of strings", _strings)
-    fields: dict[str, Any] = {"answers": strings, "length": ("a number", lambda value: type(value) in (int, float))}
+    fields: dict[str, Any] = {"answers": strings, "length": ("a number of 0 or more", _is_length)}
     if task == "trec":
         fields["all_classes"] = strings
     if task == "passage_retrieval_en":
@@ -113,12 +118,12 @@ def score_files(path: Path) -> dict[str, dict[str, Any]]:
     """100 × the mean score of each task, overall and by length; None for an empty bucket."""
     if not path.exists():
         raise UserError(f"{path}: no such file or folder.")
-    files = sorted(path.glob("[!.]*.jsonl")) if path.is_dir() else [path]
+    files = files_in(path, ".jsonl") if path.is_dir() else {path.stem.lower(): path}
     if not files:
         raise UserError(f"{path} holds no <task>.jsonl files.")
     predictions = {}
-    for file in files:
-        task = file.stem.removesuffix("_e")
+    for name, file in files.items():
+        task = name.removesuffix("_e")
         if task not in TASKS:
             raise UserError(f"{file} is not named after a LongBench-E task: {', '.join(TASKS)}.")
         if task in predictions:

@@ -1,5 +1,6 @@
 """Needle in a haystack, by KVCache-Factory's protocol, and a harder form with several keys and values."""
 
+import hashlib
 import itertools
 import random
 import re
@@ -7,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .. import downloads, prose
+from .. import downloads, paper, prose
 from ..errors import UserError
-from ..files import digest, read_text
+from ..files import File, digest, files_in, read_text
 from ..methods import checked_methods
 from ..models import Model
 from ..runs import Row, Run
-from .answering import answers
+from .answering import Stopping, answers
 
 LENGTHS = range(4000, 104_001, 10_000)
 DEPTHS = (0, 11, 22, 33, 44, 56, 67, 78, 89, 100)
@@ -26,7 +27,7 @@ _PROMPT = (
     " Based on the content of the book, Question: {question}\nAnswer:"
 )
 _RESERVE = 200  # tokens of a length that are left for the question and the answer
-_NEW_TOKENS, _NUMBER_TOKENS = 30, 8
+NEW_TOKENS, _NUMBER_TOKENS = 30, 8
 _COLOURS = ("red", "green", "blue", "black", "white", "yellow", "purple", "silver", "golden", "brown")
 _ANIMALS = ("fox", "owl", "whale", "tiger", "horse", "spider", "eagle", "rabbit", "snake", "wolf")
 
@@ -55,11 +56,12 @@ class Hunt:
 def read_haystack(source: str | None) -> str:
     if source == "builtin":
         return prose.log(1500)
+    files: Sequence[File]
     if source is None:
         files = downloads.essays()
     elif not Path(source).is_dir():
         files = [Path(source)]
-    elif not (files := sorted(Path(source).glob("[!.]*.txt"))):
+    elif not (files := list(files_in(Path(source), ".txt").values())):
         raise UserError(f"{source} holds no .txt files.")
     return "".join(map(read_text, files))
 
@@ -110,8 +112,12 @@ def run_needle(model: Model, methods: list[str], out: Path, haystack: str, grid:
     def measure(cell: tuple[int, float], wanted: list[str]) -> Iterator[Row]:
         hunt = hunt_at(*cell)
         prompt = build_prompt(model, tokens, cell[0], hunt)
-        most, stops = _NEW_TOKENS if hunt.value is None else _NUMBER_TOKENS, model.end_tokens | {model.newline}
-        for method, text, bits in answers(model, wanted, seed, prompt, most, stops, stop_at_once=not hunt.lead):
+        stopping = Stopping(
+            most=NEW_TOKENS if hunt.value is None else _NUMBER_TOKENS,
+            tokens=model.tokenizer_ends | {model.newline},
+            at_once=not hunt.lead,
+        )
+        for method, text, bits, _ in answers(model, wanted, seed, prompt, stopping):
             found = {"response": text.strip(), "score": hunt.score(text), "bits": bits}
             yield {"method": method, "sample": name(cell), "length": cell[0], "depth": cell[1], **found}
 
@@ -119,6 +125,7 @@ def run_needle(model: Model, methods: list[str], out: Path, haystack: str, grid:
     cells = list(itertools.product(lengths, depths))
     settings = model.identity | {"methods": methods, "seed": seed, "haystack": digest(tokens)}
     settings |= {"lengths": lengths, "depths": depths, "needles": grid.needles}
-    run = Run.start(out, "needle" if grid.needles is None else "multi-needle", settings, len(methods) * len(cells))
+    settings["essays"] = hashlib.sha256(haystack.encode()).hexdigest() == paper.ESSAYS_SHA256
+    run = Run.start(out, "needle" if grid.needles is None else "multi-needle", settings, len(cells))
     run.work(cells, lambda cell: [name(cell)], measure)
     return run

@@ -84,6 +84,6 @@ def run_recall(vectors: np.ndarray, query_count: int, out: Path, seed: int) -> R
 
     settings = {"methods": METHODS, "seed": seed, "dim": stored.shape[1], "count": len(stored), "ranks": RANKS}
     settings |= {"queries": len(queries), "vectors": array_digest(stored), "faiss": faiss.__version__}
-    run = Run.start(out, "recall", settings, len(METHODS) * len(_BITS))
+    run = Run.start(out, "recall", settings, len(_BITS))
     run.work(_BITS, lambda bits: [str(bits)], measure)
     return run

@@ -119,16 +119,13 @@ def _add_queries(call: PackCall, span: Span, tail: Tail, squares: Floats) -> int
 
 
 @helper
-def _multiply(matrix: Floats, strides: tuple[int, int], source: Coords, count: int, target: Coords, rows: int) -> None:
+def _multiply(matrix: Floats, stride: int, source: Coords, count: int, target: Coords, rows: int) -> None:
     """target [rows, slots] += matrix [rows, count] @ source [count, slots], for an even count."""
     slots = source.stop - source.first
     for row in range(rows):
         sums = offset(target.data, row * PAGE + target.first)
         for index in range(0, count, 2):
-            left, right = (
-                matrix[row * strides[0] + index * strides[1]],
-                matrix[row * strides[0] + (index + 1) * strides[1]],
-            )
+            left, right = matrix[row * stride + index], matrix[row * stride + index + 1]
             values = offset(source.data, index * PAGE + source.first)
             for slot in range(slots):
                 sums[slot] += left * values[slot] + right * values[PAGE + slot]
@@ -152,10 +149,8 @@ def _pack_page(store: StoreView, tail: Tail, start: int, stop: int, scratch: Flo
     uncoded, rotated = scratch, offset(scratch, dim * PAGE)
     basis = (tail.row * store.heads + tail.head) * (store.key_dim + store.value_dim) + tail.channel
     for position in range(start, stop):
-        token, is_sink = (
-            read_token(store, tail, position, spare),
-            position < tail.sinks_stop and is_real(tail, position),
-        )
+        token = read_token(store, tail, position, spare)
+        is_sink = position < tail.sinks_stop and is_real(tail, position)
         for rank in range(dim):
             channel = store.order[basis + rank]
             residual = (token[channel] - mean[channel]) / store.stretch[basis + rank]
@@ -169,7 +164,7 @@ def _pack_page(store: StoreView, tail: Tail, start: int, stop: int, scratch: Flo
         coords = Coords(data=rotated, stride=PAGE, first=first, stop=last)
         for channel in range(entry.channels):
             fill(offset(rotated, channel * PAGE + first), last - first, _ZERO)
-        _multiply(rotation, (dim, 1), ranks, entry.rank_count, coords, entry.channels)
+        _multiply(rotation, dim, ranks, entry.rank_count, coords, entry.channels)
         encode_segment(entry, store.constants, coords, page)
         if entry.fit == _RESIDUAL:
             token_norms(ranks, entry.rank_count, norms)

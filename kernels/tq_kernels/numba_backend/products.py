@@ -103,10 +103,8 @@ def add_scores(loop: _Loop) -> None:
                     builder.store(loop.multiply_add(levels, factor, builder.load(total)), total)
         for (group, query), total in sums.items():
             slot = query * PAGE + group * LANES
-            products, before = (
-                loop.shuffle(builder.load(total), _IN_ORDER),
-                loop.load(operands.result, slot, vector(FLOAT)),
-            )
+            products = loop.shuffle(builder.load(total), _IN_ORDER)
+            before = loop.load(operands.result, slot, vector(FLOAT))
             loop.store(operands.result, slot, loop.multiply_add(products, loop.scales(group), before))
 
 

@@ -6,7 +6,6 @@ import hashlib
 import logging
 import os
 import threading
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -58,10 +57,9 @@ def compile_cached(compiler: Callable[..., Any], function: Any, variant: str = "
         except RuntimeError as error:
             if "cannot cache function" not in str(error):
                 raise
-        warnings.warn(
+        _say_once(
             "tq-hf has no writable folder for its compiled CPU kernels, so every process compiles them again. "
-            "To keep them, set NUMBA_CACHE_DIR to a writable folder.",
-            stacklevel=1,
+            "To keep them, set NUMBA_CACHE_DIR to a writable folder."
         )
         return compiler(**_OPTIONS)(function)
 

@@ -122,11 +122,9 @@ _NO_TENSOR = to_bytes(TensorView(data=0, kind=ABSENT, batch_stride=0, head_strid
 def tensor_view(tensor: Tensor | None) -> Any:
     if tensor is None:
         return _NO_TENSOR
-    dtype, (batch_stride, head_stride, token_stride, _), (_, heads, _, size) = (
-        tensor.dtype,
-        tensor.stride(),
-        tensor.shape,
-    )
+    dtype = tensor.dtype
+    batch_stride, head_stride, token_stride, _ = tensor.stride()
+    _, heads, _, size = tensor.shape
     view = TensorView(
         data=tensor.data_ptr(),
         kind=_KINDS[dtype],

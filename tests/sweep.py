@@ -1,0 +1,142 @@
+"""Every causal language model of the installed transformers, shrunk, against DynamicCache: `make test-slow`."""
+
+import collections
+import sys
+import tempfile
+import traceback
+import warnings
+from pathlib import Path
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from helpers import relative_error, using
+from tq_hf import TurboQuantCache
+
+# A value, and the names that configs have for it.
+SMALL = [
+    (128, "hidden_size d_model n_embd emb_dim embed_dim word_embed_proj_dim embedding_size"),
+    (64, "intermediate_size ffn_dim d_ff n_inner decoder_ffn_dim encoder_ffn_dim ffn_hidden_size dff kv_lora_rank"),
+    (64, "intermediate_size_mlp dense_intermediate_size"),
+    (32, "head_dim d_kv kv_channels v_head_dim q_lora_rank global_head_dim moe_intermediate_size"),
+    (32, "shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size"),
+    (4, "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads encoder_attention_heads"),
+    (4, "num_key_value_heads num_kv_heads"),
+    (4, "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers"),
+    (4, "num_experts num_local_experts n_routed_experts moe_num_experts"),
+    (2, "num_experts_per_tok moe_k moe_topk top_k_experts"),
+    (1, "n_group topk_group first_k_dense_replace"),
+    (16, "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_d_state state_size hidden_size_per_layer_input"),
+    (8, "mamba_n_heads"),
+    (32, "mamba_d_head mamba_chunk_size"),
+    (256, "vocab_size vocab_size_per_layer_input"),
+    (512, "max_position_embeddings n_positions max_target_positions max_seq_len"),
+    (0, "num_kv_shared_layers"),
+    (True, "is_decoder"),
+]
+UNSET = {"head_dim": 32, "num_key_value_heads": 4, "num_experts_per_tok": 2, "n_routed_experts": 4}
+HYBRID = {"attn_layer_indices": [1, 3], "attn_layer_period": 2, "attn_layer_offset": 1, "mamba_d_ssm": 256}
+MOST_PARAMETERS = 60e6
+PROMPT, TOLERANCE = 290, 0.05
+
+
+def small_fields(config):
+    stored = config.to_dict()
+    fields = {name: value for value, names in SMALL for name in names.split() if isinstance(stored.get(name), int)}
+    fields |= {name: 1 for name, value in stored.items() if name.endswith("_token_id") and isinstance(value, int)}
+    fields |= {name: value for name, value in UNSET.items() if name in stored and stored[name] is None}
+    fields |= {name: value for name, value in HYBRID.items() if name in stored}
+    if "qk_rope_head_dim" in fields:
+        fields.pop("head_dim", None)
+    if stored.get("sliding_window"):
+        fields["sliding_window"] = 200
+    layers = getattr(config, "num_hidden_layers", None)
+    for name, value in stored.items():
+        if isinstance(value, list) and len(value) == layers:  # one entry a layer: keep every kind
+            kinds = list({str(kind): kind for kind in value}.values())
+            fields[name] = (kinds * 4)[:4]
+        elif isinstance(vars(config).get(name), PreTrainedConfig):
+            own = getattr(config, name)
+            fields[name] = {"model_type": own.model_type} | small_fields(own)
+    return fields
+
+
+def tiny(model_type):
+    config = AutoConfig.for_model(model_type, **small_fields(AutoConfig.for_model(model_type)))
+    with torch.device("meta"):
+        if AutoModelForCausalLM.from_config(config).num_parameters() > MOST_PARAMETERS:
+            raise MemoryError("too large")
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+
+
+def turn(model, cache, length):
+    """The logits of three forced tokens after a prompt."""
+    tokens = (torch.arange(length)[None] ** 2 % 97) + 3
+    output = model.generate(
+        tokens,
+        attention_mask=torch.ones_like(tokens),
+        prefix_allowed_tokens_fn=lambda row, so_far: [5],
+        **{"max_new_tokens": 3, "do_sample": False, "num_beams": 1, "use_cache": True, "cache_implementation": None},
+        **{"output_logits": True, "return_dict_in_generate": True, "forced_eos_token_id": None},
+        **using(cache),
+    )
+    return torch.stack(output.logits)
+
+
+def is_noise(model, cache, expected):
+    """Small, or else shrinking with the bits as noise does: random Gemma 4s magnify any error."""
+    error = relative_error(turn(model, cache, PROMPT), expected)
+    if error < TOLERANCE:
+        return True
+    return 3 * error < relative_error(turn(model, TurboQuantCache(model.config, bits=6), PROMPT), expected)
+
+
+def verdict(model, expected, scratch):
+    cache = TurboQuantCache(model.config, bits=8)
+    if not is_noise(model, cache, expected):
+        return "WRONG"
+    paths = {layer.attention for layer in cache.describe().rows}
+    right = "right, " + next((path for path in ("dense", "fused") if path in paths), "nothing compressed")
+    try:
+        turn(model, full := DynamicCache(config=model.config), PROMPT)
+        turn(model, full, PROMPT + 8)
+    except Exception:  # it takes no second turn with any cache
+        return right
+    try:
+        cache.save(scratch)
+    except ValueError:
+        return f"{right}; saving is refused"
+    loaded = TurboQuantCache.load(scratch, model.config)
+    is_same = torch.allclose(turn(model, loaded, PROMPT + 8), turn(model, cache, PROMPT + 8), atol=1e-5)
+    return right if is_same else "WRONG once loaded"
+
+
+def outcome(model_type, scratch):
+    try:
+        model = tiny(model_type)
+        expected = turn(model, DynamicCache(config=model.config), PROMPT)
+        if not relative_error(turn(model, DynamicCache(config=model.config), PROMPT), expected) < 1e-6:
+            raise ValueError("its logits are random, or not finite")
+    except Exception as error:
+        return "no tiny model runs with DynamicCache", error
+    try:
+        return verdict(model, expected, scratch), ""
+    except Exception as error:
+        is_ours = "tq_hf" in Path(traceback.extract_tb(error.__traceback__)[-1].filename).parts
+        return "refused" if is_ours and isinstance(error, ValueError | NotImplementedError) else "CRASHED", error
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    counts = collections.Counter()
+    with tempfile.TemporaryDirectory() as folder:
+        for name in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+            result, cause = outcome(name, Path(folder, "cache"))
+            counts[result] += 1
+            print(f"{name:28} {result}  {' '.join(str(cause).split())[:150]}", flush=True)
+    print(*(f"{count:4} {result}" for result, count in counts.most_common()), sep="\n")
+    sys.exit(any(result.split()[0].isupper() for result in counts))

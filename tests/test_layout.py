@@ -1,0 +1,37 @@
+"""Rules about which module may import which."""
+
+import ast
+import graphlib
+import importlib.util
+
+from helpers import ROOT
+
+PACKAGES = (ROOT / "tq_hf", ROOT / "kernels" / "tq_kernels", ROOT / "eval" / "tq_eval")
+
+
+def imports():
+    """Module -> the project's modules that it imports, also inside functions."""
+    files = {
+        ".".join(file.relative_to(package.parent).with_suffix("").parts): file
+        for package in PACKAGES
+        for file in package.rglob("*.py")
+    }
+    graph = {}
+    for name, file in files.items():
+        found = set()
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                source = importlib.util.resolve_name("." * node.level + (node.module or ""), name.rpartition(".")[0])
+                found |= {source, *(f"{source}.{alias.name}" for alias in node.names)}
+        graph[name] = found & files.keys()
+    return graph
+
+
+def test_there_is_no_import_circle():
+    order = list(graphlib.TopologicalSorter(imports()).static_order())
+    assert order.index("tq_kernels.store") < order.index("tq_hf.cache.cache")
+
+
+def test_the_harness_reaches_the_library_only_through_its_interface():
+    used = {other for name, own in imports().items() if name.startswith("tq_eval") for other in own}
+    assert {name for name in used if name.startswith("tq_hf")} == {"tq_hf.internals"}
