@@ -20,7 +20,8 @@ Fields = Mapping[str, tuple[str, Callable[[Any], bool]]]  # name -> what it must
 def files_in(folder: File, suffix: str) -> dict[str, File]:
     """By their lower-case names without the suffix, in the order of their names. Hidden files are left out."""
     found: dict[str, File] = {}
-    for file in sorted(folder.iterdir(), key=lambda file: file.name):
+    files: list[File] = [*folder.iterdir()]
+    for file in sorted(files, key=lambda file: file.name):
         name = file.name.lower()
         if name.startswith(".") or not name.endswith(suffix):
             continue

@@ -39,7 +39,7 @@ class Model:
     device_map: str | None = None
 
     @classmethod
-    def of(cls, given: Namespace, default: str | None = None) -> "Model":
+    def of(cls, given: Namespace, default: str = "") -> "Model":
         if given.device_map and int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise UserError(
                 "--device-map spreads one model over all GPUs, and so cannot go with several processes. "

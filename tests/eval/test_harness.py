@@ -18,7 +18,7 @@ KINDS = {
     },
     "read": {"output_type": "loglikelihood_rolling", "doc_to_target": "{{text}}"},
 }
-TEXTS = [prose.log(2), "The pilot counted"]
+TEXTS = [prose.log(4), "The pilot counted"]
 
 
 @pytest.fixture

@@ -67,8 +67,9 @@ def test_a_long_document_many_clients_and_every_page_free_afterwards(server):
 
     def client(number):
         if number == 77:
-            with pytest.raises(openai.APIStatusError, match="holds at most"):
+            with pytest.raises(openai.BadRequestError) as refused:
                 server.ask("word " * 8100, 1)
+            assert "the KV cache holds at most" in refused.value.body["detail"]
         elif number % 10 == 0:
             with server.ask(f"Tell a long story about {number} cats.", 500, stream=True) as stream:
                 next(chunk for chunk in stream if chunk.choices and chunk.choices[0].delta.content)  # then hang up

@@ -148,7 +148,8 @@ class TurboQuantCache(DynamicCache):
 
         dtype is the model's: by default the config's, or else float32.
         """
-        cache = cls(config, **options | {"backend": "auto"})
+        options["backend"] = "auto"
+        cache = cls(config, **options)
         tokens = require_integer("tokens", tokens, 1, cache._max_cache_len or MAX_TOKENS)
         batch_size = require_integer("batch_size", batch_size, 1)
         estimating.fill_on_meta_device(cache.layers, config, tokens=tokens, batch_size=batch_size, dtype=dtype)

@@ -96,7 +96,7 @@ def fields_of(profile: Profile) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 def profile_in(file: OpenFile) -> Profile:
     stored = file.header["profile"]
-    header = {
+    header: dict[str, Any] = {
         "name": str(stored["name"]),
         "model": dict(stored["model"]),
         "layers": [require_integer("A layer's index", layer, 0) for layer in stored["layers"]],

@@ -31,7 +31,7 @@ _LABEL_SAMPLES = 4
 class _Prefill:
     """A step that attends exactly, while a real layer fits its basis as it would in use."""
 
-    filled = None
+    filled: int | None = None
     is_decoded = False
 
     def __init__(self, probe: "_Probe", keys: Tensor, values: Tensor) -> None:

@@ -42,7 +42,7 @@ class Batch:
 class BatchStep:
     """Everything happens in `attend`, where the queries are known."""
 
-    filled = None
+    filled: int | None = None
     is_decoded = False
 
     def __init__(self, batch: Batch, backend: Backend, store: Store, new: tuple[Tensor, Tensor], heeds_queries: bool):

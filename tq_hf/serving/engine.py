@@ -60,6 +60,8 @@ class _RowAllocator(_Allocator):
 
 
 class PackedPagedCache(PagedAttentionCache):
+    max_single_request_tokens: int
+
     def __init__(self, layout: Layout, config: Any, batching: Any, device: torch.device) -> None:
         self.layout = layout
         self.context = _context(config)

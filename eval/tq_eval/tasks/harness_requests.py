@@ -27,11 +27,13 @@ class Asker:
     has_special_tokens: bool  # as a chat template's text does
 
     def responses(self, request: Any, methods: list[str]) -> dict[str, Response]:
-        if request.request_type == "generate_until":
-            return self._generate(*request.args, methods)
+        if request.request_type == "loglikelihood_rolling":
+            return self._rolling(request.args[0], methods)
         if request.request_type == "loglikelihood":
-            return self._continuation(*request.args, methods)
-        return self._rolling(*request.args, methods)
+            context, continuation = request.args
+            return self._continuation(context, continuation, methods)
+        context, options = request.args
+        return self._generate(context, options, methods)
 
     def _encode(self, text: str) -> list[int]:
         return self.model.encode(text, special=not self.has_special_tokens)
