@@ -86,12 +86,18 @@ def turn(model, cache, length):
     return torch.stack(output.logits)
 
 
+class NoisyCache(DynamicCache):
+    """After the prompt, its keys and values are 1% off: about what 8 bits do."""
+
+    def update(self, keys, *arguments, **options):
+        held = super().update(keys, *arguments, **options)
+        return held if keys.shape[2] > 1 else [side + 0.01 * side.std() * torch.randn_like(side) for side in held]
+
+
 def is_noise(model, cache, expected):
-    """Small, or else shrinking with the bits as noise does: random Gemma 4s magnify any error."""
+    """Small, or else no more than noise of that size causes: a random Gemma 4 magnifies any error."""
     error = relative_error(turn(model, cache, PROMPT), expected)
-    if error < TOLERANCE:
-        return True
-    return 3 * error < relative_error(turn(model, TurboQuantCache(model.config, bits=6), PROMPT), expected)
+    return error < TOLERANCE or error < relative_error(turn(model, NoisyCache(config=model.config), PROMPT), expected)
 
 
 def verdict(model, expected, scratch):

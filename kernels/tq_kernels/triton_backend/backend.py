@@ -75,6 +75,11 @@ def _no_flags(store: Store) -> Tensor:
     return store.launch_arguments["no flags"]
 
 
+def trust_constants(kernel: Any) -> None:
+    """Triton would check at every launch that no module constant has changed, which takes long. Ours never do."""
+    kernel.used_global_vals = {}
+
+
 class TritonBackend(Backend):
     name = "triton"
 
@@ -88,9 +93,10 @@ class TritonBackend(Backend):
     def launch(self, kernel: Any, grid: tuple[int, ...], device: torch.device, **arguments: Any) -> None:
         if device.type != "cuda" or device.index == torch.cuda.current_device():
             kernel.run(grid=grid, warmup=False, **arguments)
-            return
-        with torch.cuda.device(device):  # Triton launches on the current device, wherever the tensors are
-            kernel.run(grid=grid, warmup=False, **arguments)
+        else:
+            with torch.cuda.device(device):  # Triton launches on the current device, wherever the tensors are
+                kernel.run(grid=grid, warmup=False, **arguments)
+        trust_constants(kernel)
 
     def append(self, store: Store, keys: Tensor, values: Tensor, spans: Spans | None) -> None:
         token_blocks = divide_up(spans.longest if spans else keys.shape[2], append.TOKENS.value)

@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from .backend import TritonBackend
+from .backend import TritonBackend, trust_constants
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class CompilingBackend(TritonBackend):
         driver.set_active(self.gpu)
         try:
             self.launches.append(kernel.warmup(grid=grid, **arguments))
+            trust_constants(kernel)
         finally:
             driver.set_active(previous)
 
