@@ -4,20 +4,22 @@ OLDEST := .venv/oldest-transformers
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 IN_CHECKOUT := PYTHONPATH=.:kernels:eval
 PYTEST := pytest -q -n auto --maxprocesses 4 --dist worksteal
+# Without plugins: the newer huggingface_hub registers one that the older lacks.
+ON_OLDEST := $(IN_VENV) PYTHONPATH="$(CURDIR)/$(OLDEST)" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin \
+	tests/hf tests/eval/test_baselines.py tests/eval/test_bench.py
 
 .PHONY: demo test test-slow lint gpu-check gpu-tests gpu-bench has-gpu
 
 demo: .venv/library
 	.venv/bin/tq-eval demo
 
-# Without plugins the second time: the newer huggingface_hub registers one that the older lacks.
 test: .venv/everything $(OLDEST)
 	$(IN_VENV) $(PYTEST) -m "not slow"
-	$(IN_VENV) PYTHONPATH="$(CURDIR)/$(OLDEST)" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin \
-		-m "not slow" tests/hf tests/eval/test_baselines.py tests/eval/test_bench.py
+	$(ON_OLDEST) -m "not slow" --ignore tests/hf/test_processes.py
 
-test-slow: .venv/everything
+test-slow: .venv/everything $(OLDEST)
 	$(IN_VENV) $(PYTEST) -m slow
+	$(ON_OLDEST) -k "slow or test_processes"
 	.venv/bin/python tests/sweep.py
 
 lint: .venv/everything

@@ -13,6 +13,7 @@ from tq_eval.bench.shapes import llama_8b, random_tokens
 from tq_hf.internals import SUPPORTS_BATCHING
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_without_any_extra(tmp_path):
     script = """
 import sys

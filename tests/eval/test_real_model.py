@@ -63,6 +63,7 @@ def test_a_chatml_model_finds_the_needle(cli, tmp_path):
     assert [row["score"] for row in Run.open(tmp_path / "needle").rows()] == [1, 1]
 
 
+@pytest.mark.slow
 def test_the_small_model_can_answer_the_quick_questions(cli, tmp_path):
     cli("reproduce", "--quick", "--lengths", 400, "--depths", 40, "--methods", "full", "--out", tmp_path)
     scores = [row["score"] for row in Run.open(tmp_path / "longbench").rows()]

@@ -29,6 +29,7 @@ def hunt(model_folder):
     return ("needle", "--model", str(model_folder), "--haystack", "builtin", *grid, "--out")
 
 
+@pytest.mark.slow
 def test_sharded_and_killed_runs_equal_a_clean_one(hunt, cli, tmp_path):
     cli(*hunt, tmp_path / "clean")
     clean = Run.open(tmp_path / "clean" / "needle")

@@ -32,7 +32,7 @@ def logits(model, cache, length, padding=0, steps=8, **options):
     return torch.stack(model.generate(tokens, attention_mask=(tokens > 0).long(), **using(cache), **options).logits)
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_one_graph_serves_every_prompt_with_the_growing_caches_results(compiler, monkeypatch):
     model, options = tiny_model(), compiled(compiler)
     cache, attend, addresses = TurboQuantCache(model.config, max_cache_len=500), operations.attend, []

@@ -55,6 +55,7 @@ if __name__ == "__main__":
     assert run_python(tmp_path / "script.py").strip() == "True"
 
 
+@pytest.mark.slow
 def test_two_tensor_parallel_ranks_agree_with_one_and_keep_their_own_files(tmp_path):
     script = """
 import os, sys, torch, helpers, pytest, tq_hf, transformers

@@ -35,7 +35,13 @@ print(json.dumps(steps))
 
 
 @pytest.mark.parametrize(
-    "case", [(90, 64, "adaptive", 2000), (80, 80, "adaptive", None), (90, 32, "paper-prod", None)], ids=str
+    "case",
+    [
+        (90, 64, "adaptive", 2000),
+        (80, 80, "adaptive", None),
+        pytest.param((90, 32, "paper-prod", None), marks=pytest.mark.slow),
+    ],
+    ids=str,
 )
 def test_a_chat_and_a_padded_batch_compile_each_kernel_once_and_a_step_takes_four_launches(case):
     steps = json.loads(run_python("-c", CHAT, json.dumps(case)))

@@ -52,6 +52,7 @@ def server(tmp_path_factory):
             process.terminate()
 
 
+@pytest.mark.slow
 def test_a_long_document_many_clients_and_every_page_free_afterwards(server):
     assert "tokens fit in the compressed pool" in server.log.read_text()
     # Uncompressed, the pool would hold 1,280 tokens.
