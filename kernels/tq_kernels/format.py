@@ -4,6 +4,7 @@ coords[token]   = concatenation over segments of  scale[token] · levels[codes[t
 x[token, order] = mean[order] + stretch · (coords[token] @ rotation)
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -28,6 +29,7 @@ class Fit(IntEnum):
     NORM = 0  # the paper's: scale = |x|
     RESIDUAL = 1  # QJL: signs of a sketch of what the earlier segments missed, scale = the norm of that
     UNBIASED = 2  # the closest in angle of TRIALS magnifications of x, scale = |x|² / <x, l>
+    SAME_NORM = 3  # the same codes, scale = |x| / |l|
 
 
 class Curve(NamedTuple):
@@ -102,6 +104,11 @@ class Codec:
         if self.segments[segment].fit is Fit.RESIDUAL:
             return range(self.dim)
         return range(self.first_coord(segment), self.first_coord(segment + 1))
+
+    @property
+    def rotation_kind(self) -> Hashable:
+        """Codecs of one kind differ only in their widths and scales, and have the same rotation."""
+        return tuple((segment.channels, segment.fit is Fit.RESIDUAL, segment.curve > 0) for segment in self.segments)
 
     @property
     def coords(self) -> int:

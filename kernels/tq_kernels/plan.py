@@ -37,6 +37,7 @@ class Entry(NamedTuple):
 
 
 _ENTRY = struct.Struct("".join("f" if kind is float else "i" for kind in Entry.__annotations__.values()))
+ENTRY_BYTES = _ENTRY.size
 
 
 class Plan:
@@ -53,11 +54,14 @@ class Plan:
         self.blocks = blocks
         block_sizes = [codecs[number].block_words for number in blocks]
         *self.block_offsets, self.page_words = itertools.accumulate(block_sizes, initial=0)
-        table_sizes = [
-            round_up(codec.coords * codec.dim + len(codec.segments) * codec.level_count, _TABLE_ALIGNMENT)
-            for codec in codecs
-        ]
-        *self.table_offsets, self.constant_count = itertools.accumulate(table_sizes, initial=0)
+        # The constants are one rotation for each kind of codec, and then each codec's levels.
+        rotation_sizes = {codec.rotation_kind: codec.coords * codec.dim for codec in codecs}
+        level_sizes = [len(codec.segments) * codec.level_count for codec in codecs]
+        sizes = [round_up(size, _TABLE_ALIGNMENT) for size in (*rotation_sizes.values(), *level_sizes)]
+        *offsets, self.constant_count = itertools.accumulate(sizes, initial=0)
+        kinds = list(rotation_sizes)
+        self.rotation_offsets = [offsets[kinds.index(codec.rotation_kind)] for codec in codecs]
+        self.level_offsets = offsets[len(kinds) :]
         self.most_segments = max(len(codec.segments) for codec in codecs)
         # A registered operation takes no objects, so a plan reaches it as text.
         self.text = json.dumps([[(codec.segments, codec.dim, codec.centred) for codec in codecs], blocks])
@@ -84,7 +88,7 @@ class Plan:
 
     def entry(self, block: int, index: int) -> Entry:
         number = self.blocks[block]
-        codec, start, tables = self.codecs[number], self.block_offsets[block], self.table_offsets[number]
+        codec, start = self.codecs[number], self.block_offsets[block]
         segment = codec.segments[index]
         return Entry(
             codec=number,
@@ -100,8 +104,8 @@ class Plan:
             codes=start + codec.first_word(index),
             scales=start + codec.code_words + index * PAGE,
             mean=start + codec.code_words + codec.scale_words,
-            levels=tables + codec.coords * codec.dim + index * codec.level_count,
-            rotation=tables + codec.first_coord(index) * codec.dim,
+            levels=self.level_offsets[number] + index * codec.level_count,
+            rotation=self.rotation_offsets[number] + codec.first_coord(index) * codec.dim,
             radius=segment.radius,
             noise=segment.noise,
         )

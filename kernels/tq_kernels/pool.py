@@ -14,7 +14,7 @@ from .tensors import send_by_value
 class Codebook:
     """A plan on a device. It never changes, so layers and copies of a cache share one.
 
-    constants: float32 [plan.constant_count], each codec's rotation and then its levels
+    constants: float32 [plan.constant_count], the codecs' rotations and levels
     entries:   int32   [blocks, most segments, fields of an Entry]
     """
 
@@ -38,9 +38,9 @@ class Codebook:
         return cls(plan, constants, entries.view(len(plan.blocks), plan.most_segments, len(Entry._fields)))
 
     def tables(self, codec: Codec) -> Tables:
-        start = self.plan.table_offsets[self.plan.codecs.index(codec)]
-        rotation = self.constants.narrow(0, start, codec.coords * codec.dim)
-        levels = self.constants.narrow(0, start + len(rotation), len(codec.segments) * codec.level_count)
+        number = self.plan.codecs.index(codec)
+        rotation = self.constants.narrow(0, self.plan.rotation_offsets[number], codec.coords * codec.dim)
+        levels = self.constants.narrow(0, self.plan.level_offsets[number], len(codec.segments) * codec.level_count)
         return Tables(levels.view(len(codec.segments), -1), rotation.view(codec.coords, codec.dim))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Codebook":

@@ -9,16 +9,17 @@ import time
 from unittest.mock import Mock
 
 import pytest
+import torch
 import transformers
 from huggingface_hub.errors import GatedRepoError
 
 from helpers import child_environment, run_python
-from tq_eval import paper, prose
+from tq_eval import paper, profiling, prose
 from tq_eval.cli import main
 from tq_eval.models import Model
 from tq_eval.report.scores import mean
 from tq_eval.runs import Run
-from tq_eval.tasks import needle
+from tq_eval.tasks import fidelity, needle
 from tq_hf import TurboQuantCache
 
 
@@ -122,12 +123,24 @@ def test_a_haystack_folder_is_read_whatever_the_case_of_its_names(tmp_path):
 
 def test_the_profile_command_saves_draws_and_compares(model_folder, cli, tmp_path):
     printed = cli("profile", "--model", model_folder, "--out", tmp_path / "tiny.profile", "--bits", 3)
-    bits, plain_kl, plain_bits, profiled_kl, profiled_bits = map(float, printed.splitlines()[-3].split())
-    assert bits == 3
+    without, with_it = (line.split() for line in printed.splitlines()[-4:-2])
+    assert (without[:2], with_it[0]) == (["3", "without"], "with")
+    plain_bits, plain_kl, profiled_bits, profiled_kl = map(float, (without[2], without[-1], with_it[1], with_it[-2]))
     assert 0 < profiled_kl < 2 * plain_kl
     assert profiled_bits == pytest.approx(plain_bits, rel=0.1)
     assert (tmp_path / "tiny.profile.png").read_bytes().startswith(b"\x89PNG")
     assert TurboQuantCache(Model(str(model_folder)).config, profile=tmp_path / "tiny.profile").get_seq_length() == 0
+
+
+def test_scoring_a_page_at_once_equals_scoring_it_token_by_token(model_folder):
+    model, method = Model(str(model_folder)), "turboquant:2.5"
+    passage = model.encode(prose.log(20))[: profiling.passage_length(400) + 1]
+    shape = fidelity.Shape(passages=1, prefill=len(passage) - 129, score=128, batch_size=1)
+    *_, (_, _, stepped) = fidelity.measure_passages(model, ["full", method], torch.tensor([passage]), shape, seed=0)
+    assert stepped["kl"] > 0
+    assert profiling.losses(model, [method], {"log": [passage[:-1]]})[method].kl == pytest.approx(
+        stepped["kl"], rel=0.01
+    )
 
 
 def test_a_gated_model_says_how_to_get_in(refusal, monkeypatch):

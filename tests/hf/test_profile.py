@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from helpers import FIXTURES, TRITON, device_for, feed, llama_config, relative_error, tiny_model, using
+from helpers import FIXTURES, TRITON, device_for, feed, llama_config, relative_error, tiny_model, using, waves
 from tq_hf import Profile, TurboQuantCache
 
 
@@ -93,6 +93,28 @@ def test_files_keep_the_profile(model, profile, tmp_path):
 def test_the_version_1_file_opens(model):
     cache = TurboQuantCache(model.config, bits=3, profile=FIXTURES / "profile-v1.safetensors")
     assert [row.tiers.index(max(row.tiers)) for row in cache.describe().rows] == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("version", "key_error", "top_tier"), [(2, 0.651, "keys 32x5, values 32x6"), (3, 0.544, "keys 32x5, values 32x7")]
+)
+def test_a_saved_cache_keeps_the_tiers_that_it_was_written_with(version, key_error, top_tier):
+    config, (keys, values) = llama_config(32, layers=2, heads=4, group=1), waves(2, 1, 4, 129, 32).half()
+    cache = TurboQuantCache.load(FIXTURES / f"cache-v{version}-profiled.safetensors", config)
+    assert f"tier 2: {top_tier}" in cache.describe()
+    assert relative_error(cache.layers[0].keys, keys) == pytest.approx(key_error, abs=0.001)
+    feed(cache, keys, values)
+    assert relative_error(cache.layers[0].keys[:, :, 129:], keys) == pytest.approx(key_error, abs=0.02)
+
+
+def test_only_the_top_tier_keeps_unbiased_keys(model, profile):
+    cache = TurboQuantCache(model.config, bits=3, profile=profile)
+    keys, values = torch.randn(2, 1, 4, 192, 32)
+    feed(cache, keys, values)
+    tiers, coded = torch.tensor(cache.describe().rows[0].tiers), slice(4, 128)
+    kept = (cache.layers[0].keys * keys)[0, :, coded].sum((1, 2)) / keys[0, :, coded].square().sum((1, 2))
+    assert kept[tiers == tiers.max()].min() > 0.99
+    assert kept[tiers == 0].max() < 0.95
 
 
 def test_a_skipped_layers_bits_are_not_spent_elsewhere(model, profile):

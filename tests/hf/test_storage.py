@@ -77,7 +77,7 @@ def rewrite(path, change):
 
 
 DAMAGE = {
-    "newer than 2. Upgrade": lambda tensors, header, metadata: metadata.update(version="3"),
+    "newer than 3. Upgrade": lambda tensors, header, metadata: metadata.update(version="4"),
     "not a tq-hf cache file": lambda tensors, header, metadata: metadata.update(format="pt"),
     "0.pages is .* the other fields call for": lambda tensors, header, _: header["layers"]["0"].update(packed=4096),
     "0.tail is": lambda tensors, header, _: header["layers"]["0"].update(recent=9999),

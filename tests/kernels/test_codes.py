@@ -12,6 +12,7 @@ from tq_kernels.selection import select_backend
 
 SEGMENTS = [
     *((curved_segment(40, width),) for width in range(1, 9)),
+    tuple(curved_segment(channels, width)._replace(fit=Fit.SAME_NORM) for channels, width in ((16, 4), (24, 1))),
     (Segment(8, 8), Segment(32, 5)),
     (Segment(16, 3), Segment(24, 2), Segment(40, 1, Fit.RESIDUAL)),
     (Segment(40, 1, Fit.RESIDUAL),),
@@ -59,6 +60,15 @@ def test_kernels_write_and_read_the_reference_format(round_trip, backend, segmen
     assert (errors <= 1.1 * reference_errors).all()
     assert ((errors - reference_errors).abs() <= 0.01 * reference_errors).float().mean() > 0.98
     assert relative_error(written, tokens) == pytest.approx(relative_error(reference, tokens), rel=0.01)
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba", TRITON])
+def test_a_scale_keeps_either_the_inner_product_or_the_norm(round_trip, backend):
+    tokens, unbiased = torch.randn(128, 40), curved_segment(40, 1)
+    decoded = round_trip(backend, "torch", (unbiased,), tokens)
+    assert torch.allclose((decoded * tokens).sum(1), tokens.square().sum(1), rtol=0.01)
+    decoded = round_trip(backend, "torch", (unbiased._replace(fit=Fit.SAME_NORM),), tokens)
+    assert torch.allclose(decoded.norm(dim=1), tokens.norm(dim=1), rtol=0.01)
 
 
 @pytest.mark.parametrize("width", range(1, 9))

@@ -219,6 +219,9 @@ class TurboQuantCache(DynamicCache):
                 config, **header["options"], skip_layers=header["skip_layers"], profile=profile, backend=backend
             )
             loading.restore(file, cache.layers)
+            if (options := cache._settings.options).allocation is not None:
+                plans = {layer.index: layer.store.plan for layer in cache._packed_layers() if layer.store}
+                cache._settings.options = dataclasses.replace(options, allocation=options.allocation.following(plans))
             cache.metadata = _checked_metadata(header.get("metadata", {}))
         return cache
 

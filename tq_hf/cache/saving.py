@@ -13,7 +13,7 @@ from ..files.codecs import CodecWriter
 from ..files.container import FilePath, Format
 from .layer import PackedLayer
 
-FORMAT = Format("tq-hf cache", version=2)
+FORMAT = Format("tq-hf cache", version=3)
 _KINDS = {
     "packed": ("GrowingLayer", "FixedLayer"),
     "full": ("DynamicLayer", "SkippedLayer", "StaticLayer"),

@@ -1,22 +1,25 @@
 """Choosing three tiers for a model, and one of them for each head, under a ceiling on the average bits."""
 
+import dataclasses
 import itertools
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from tq_kernels.format import KEYS, VALUES, Codec
+from tq_kernels.format import KEYS, VALUES, Codec, Fit
+from tq_kernels.plan import ENTRY_BYTES, plan_of
 
 from ..recipes.adaptive import AdaptiveRecipe, split_points
-from ..recipes.options import Allocation
+from ..recipes.options import Allocation, Tier
 from ..recipes.recipe import Ceilings, token_bits
 
 TIERS = 3  # each is one more GPU kernel to compile and to launch
 _FLOOR = 0.02  # of the mean sensitivity, added to every head: one that was idle on these passages may not stay so
-_NOISE_ATTRACTION = 6.0  # noisy logits draw attention that they do not deserve, which gradients cannot see
-_SATURATION = 6.0  # of that effect's exponent: attention that is all noise cannot get worse
-_PAYBACK_TOKENS = 768  # from this many packed tokens on, the tiers' extra rotations are paid for by smaller pages
+_NOISE_ATTRACTION = 3.0  # noisy logits draw attention that they do not deserve, which gradients cannot see
+_SATURATION = 1.0  # of that effect's exponent: charged more, a model with huge keys would starve its values
+_VALUE_WEIGHT = 2.0  # gradients take errors as independent, but similar values err alike, and so do not average out
+_PAYBACK_TOKENS = 768  # from this many packed tokens on, the tiers' extra tables are paid for by smaller pages
 _MOST_PAYBACK = 0.03
 
 
@@ -58,8 +61,10 @@ def _sides(sensitivity: Sensitivity, key_dim: int, value_dim: int) -> tuple[_Sid
         codecs = [candidate.codec for candidate in AdaptiveRecipe().candidates(side, dim)]
         harm = predicted(matrices + _FLOOR * matrices.mean((0, 1)), codecs)
         if side == KEYS:
-            spread = np.clip(_NOISE_ATTRACTION * predicted(sensitivity.logits, codecs), 1e-9, None)
-            harm *= np.expm1(np.minimum(spread, _SATURATION)) / np.minimum(spread, _SATURATION)
+            spread = np.clip(_NOISE_ATTRACTION * predicted(sensitivity.logits, codecs), 1e-9, _SATURATION)
+            harm *= np.expm1(spread) / spread
+        else:
+            harm *= _VALUE_WEIGHT
         sides.append(_Side(codecs, np.array([token_bits(codec) for codec in codecs]), harm))
     return sides[KEYS], sides[VALUES]
 
@@ -118,8 +123,25 @@ def _candidates(keys: _Side, values: _Side, budget: float) -> list[_Choice]:
     return list(found.values())
 
 
-def _table_bits(codecs: list[Codec]) -> int:
-    return sum(32 * (codec.coords * codec.dim + len(codec.segments) * codec.level_count) for codec in set(codecs))
+def _tiers(keys: _Side, values: _Side, choice: _Choice) -> list[Tier]:
+    """An unbiased scale lengthens a coarse key, which then draws too much attention. Restoring the norm instead costs
+    a head that copies from far back some of its aim, so the top tier, where those heads are, stays unbiased.
+    """
+    bits, tiers = _tier_costs(keys, values, choice)[1], []
+    for tier, (key_codec, value_codec) in enumerate(zip(choice.keys, choice.values, strict=True)):
+        codec = keys.codecs[key_codec]
+        if bits[tier] < bits[choice.tier_of].max():
+            segments = tuple(segment._replace(fit=Fit.SAME_NORM) for segment in codec.segments)
+            codec = dataclasses.replace(codec, segments=segments)
+        tiers.append((codec, values.codecs[value_codec]))
+    return tiers
+
+
+def _extra_bits(tiers: list[Tier], uniform: Tier, heads: int) -> int:
+    """What the tiers take beside the pages: more constants, and entries for each layer where all shared one plan."""
+    plan = plan_of([codec for tier in tiers for codec in tier])
+    constants = plan.constant_count - plan_of(uniform).constant_count
+    return 32 * constants + 8 * ENTRY_BYTES * 2 * heads * plan.most_segments
 
 
 def allocate(sensitivity: Sensitivity, layers: list[int], key_dim: int, value_dim: int, bits: float) -> Allocation:
@@ -134,14 +156,11 @@ def allocate(sensitivity: Sensitivity, layers: list[int], key_dim: int, value_di
     )
     least_harm = _tier_costs(keys, values, best)[0].sum()
     for choice in _candidates(keys, values, budget):
-        codecs = [keys.codecs[index] for index in choice.keys] + [values.codecs[index] for index in choice.values]
-        payback = (_table_bits(codecs) - _table_bits(list(uniform))) / _PAYBACK_TOKENS
+        payback = _extra_bits(_tiers(keys, values, choice), uniform, heads) / _PAYBACK_TOKENS
         harm, tier_bits = _tier_costs(keys, values, choice)
         tier_of = _spend(harm, tier_bits, budget - float(np.clip(payback, 0, _MOST_PAYBACK * budget)))
         if tier_of is not None and harm[np.arange(heads), tier_of].sum() < least_harm:
             best, least_harm = choice._replace(tier_of=tier_of), harm[np.arange(heads), tier_of].sum()
 
-    pairs = [(keys.codecs[best.keys[tier]], values.codecs[best.values[tier]]) for tier in best.tier_of]
-    tiers = sorted(dict.fromkeys(pairs), key=lambda pair: sum(map(token_bits, pair)))
-    numbers = np.array([tiers.index(pair) for pair in pairs]).reshape(len(layers), -1).tolist()
-    return Allocation(tuple(tiers), {layer: tuple(own) for layer, own in zip(layers, numbers, strict=True)})
+    tiers, numbers = _tiers(keys, values, best), best.tier_of.reshape(len(layers), -1)
+    return Allocation.of({layer: [tiers[tier] for tier in own] for layer, own in zip(layers, numbers, strict=True)})

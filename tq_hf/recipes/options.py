@@ -5,25 +5,41 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
-from tq_kernels.format import Codec
+from tq_kernels.format import KEYS, VALUES, Codec
 from tq_kernels.plan import Plan, plan_of
 
 from ..checks import require_integer
 from .adaptive import AdaptiveRecipe
 from .paper import PaperProductRecipe, PaperRecipe
-from .recipe import Ceilings, Recipe
+from .recipe import Ceilings, Recipe, token_bits
 
 RECIPES = {recipe.name: recipe for recipe in (AdaptiveRecipe(), PaperRecipe(), PaperProductRecipe())}
 MAX_SINKS = 4096
 MAX_TOKENS = 1 << 28  # positions are 32-bit integers in the kernels
 
+Tier = tuple[Codec, Codec]  # for keys, and for values
+
 
 @dataclass(frozen=True)
 class Allocation:
-    """A few tiers, each a key codec and a value codec, from the fewest bits to the most; and each head's tier."""
+    """A few tiers, from the fewest bits to the most; and each head's tier."""
 
-    tiers: tuple[tuple[Codec, Codec], ...]
+    tiers: tuple[Tier, ...]
     heads_by_layer: dict[int, tuple[int, ...]]
+
+    @classmethod
+    def of(cls, tiers_by_layer: dict[int, list[Tier]]) -> "Allocation":
+        """From the tier of each head."""
+        in_use = dict.fromkeys(tier for own in tiers_by_layer.values() for tier in own)
+        tiers = tuple(sorted(in_use, key=lambda tier: sum(map(token_bits, tier))))
+        return cls(tiers, {layer: tuple(map(tiers.index, own)) for layer, own in tiers_by_layer.items()})
+
+    def following(self, plans: dict[int, Plan]) -> "Allocation":
+        """With these layers' own codecs: the release that saved them may have divided the bits differently."""
+        tiers = {layer: [self.tiers[tier] for tier in own] for layer, own in self.heads_by_layer.items()}
+        for layer, plan in plans.items():
+            tiers[layer] = list(zip(plan.head_codecs(KEYS), plan.head_codecs(VALUES), strict=True))
+        return Allocation.of(tiers)
 
     def plan(self, layer: int, heads: int, key_dim: int, value_dim: int) -> Plan:
         own, (keys, values) = self.heads_by_layer.get(layer, ()), self.tiers[0]

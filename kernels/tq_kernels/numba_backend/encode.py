@@ -12,7 +12,7 @@ from .memory import Floats, Ints, Words, as_doubles, as_ints, offset, stack_floa
 from .runtime import helper, inlined
 from .views import from_bfloat16, to_bfloat16
 
-_UNBIASED = int(Fit.UNBIASED)
+_UNBIASED, _SAME_NORM = int(Fit.UNBIASED), int(Fit.SAME_NORM)
 _ZERO, _HALF = float32(0.0), float32(0.5)
 
 
@@ -91,7 +91,7 @@ def encode_segment(entry: Entry, constants: Floats, coords: Coords, page: Words)
         best_gains[index] = entry.radius * inverses[index]
         closest[index], divisors[index] = -1.0, 1.0
 
-    for trial in range(len(TRIALS) if entry.fit == _UNBIASED else 0):
+    for trial in range(len(TRIALS) if entry.fit == _UNBIASED or entry.fit == _SAME_NORM else 0):
         for index in range(count):
             gains[index] = entry.radius * float32(TRIALS[trial]) * inverses[index]
             along[index] = squares[index] = _ZERO
@@ -102,10 +102,10 @@ def encode_segment(entry: Entry, constants: Floats, coords: Coords, page: Words)
                 along[index] += values[index] * levels[index]
                 squares[index] += levels[index] * levels[index]
         for index in range(count):
-            projection = along[index] * inverses[index]
-            if projection / math.sqrt(squares[index]) > closest[index]:
-                closest[index] = projection / math.sqrt(squares[index])
-                divisors[index], best_gains[index] = max(projection, float32(1e-6)), gains[index]
+            projection, size = along[index] * inverses[index], math.sqrt(squares[index])
+            if projection / size > closest[index]:
+                closest[index], best_gains[index] = projection / size, gains[index]
+                divisors[index] = max(projection, float32(1e-6)) if entry.fit == _UNBIASED else size
 
     for index in range(count):
         page[entry.scales + coords.first + index] = to_bfloat16(scales[index] / divisors[index])

@@ -9,7 +9,7 @@ from .views import ENTRY, field, float_field
 
 CHUNK = tl.constexpr(16)
 _TRIAL_COUNT = tl.constexpr(len(TRIALS))
-_UNBIASED = tl.constexpr(int(Fit.UNBIASED))
+_UNBIASED, _SAME_NORM = tl.constexpr(int(Fit.UNBIASED)), tl.constexpr(int(Fit.SAME_NORM))
 
 
 @triton.constexpr_function
@@ -105,7 +105,8 @@ def encode_segment(
     inverse = 1 / tl.maximum(norm, 1e-35)
 
     best_radius, closest, divisor = tl.zeros_like(norm) + radius, tl.zeros_like(norm) - 1, tl.zeros_like(norm) + 1
-    for trial in range(tl.where(field(entry_ptr, "fit") == _UNBIASED, _TRIAL_COUNT, 0)):
+    fit = field(entry_ptr, "fit")
+    for trial in range(tl.where((fit == _UNBIASED) | (fit == _SAME_NORM), _TRIAL_COUNT, 0)):
         trial_radius = radius
         for index in tl.static_range(_TRIAL_COUNT):
             trial_radius = tl.where(trial == index, radius * _trial(index), trial_radius)
@@ -116,9 +117,10 @@ def encode_segment(
             _, levels = _nearest(unit * trial_radius, levels_ptr, width, curve)
             along += tl.sum(unit * levels, 1, keep_dims=True)
             square += tl.sum(tl.where(exists, levels * levels, 0.0), 1, keep_dims=True)
-        cosine = along / tl.sqrt(tl.maximum(square, 1e-30))
-        better = cosine > closest
-        closest, divisor = tl.where(better, cosine, closest), tl.where(better, along, divisor)
+        size = tl.sqrt(tl.maximum(square, 1e-30))
+        better = along / size > closest
+        closest = tl.where(better, along / size, closest)
+        divisor = tl.where(better, tl.where(fit == _UNBIASED, along, size), divisor)
         best_radius = tl.where(better, trial_radius, best_radius)
     # Later slots get a zero scale: attention gives them no weight, but that would not cancel a stale NaN.
     scale_bits = bfloat16_bits(tl.where(present, norm / tl.maximum(divisor, 1e-6), 0.0))

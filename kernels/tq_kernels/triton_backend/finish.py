@@ -21,10 +21,8 @@ def _merge_splits(
     for first in range(0, splits, _BLOCK):
         split = first + tl.arange(0, _BLOCK)
         result_ptrs = partial_ptr + split.to(tl.int64) * result_count * (PLAIN_SUMS + 2 * SHAPE.value_dim)
-        peaks, totals = (
-            tl.load(result_ptrs + PEAK, split < splits, LOWEST),
-            tl.load(result_ptrs + TOTAL, split < splits, 0.0),
-        )
+        peaks = tl.load(result_ptrs + PEAK, split < splits, LOWEST)
+        totals = tl.load(result_ptrs + TOTAL, split < splits, 0.0)
         new_peak = tl.maximum(peak, tl.max(peaks))
         weights, decay, peak = tl.exp2(peaks - new_peak), tl.exp2(peak - new_peak), new_peak
         total = total * decay + tl.sum(weights * totals)

@@ -235,10 +235,8 @@ def pack(
     dim = tl.where(side == KEYS, SHAPE.key_dim, SHAPE.value_dim)
     tail = Tail(tokens_ptr, tail_slots, dim, packed, due, length, sinks_stop, real)
     own = row * SHAPE.heads + head
-    order_ptr, stretch_ptr = (
-        store.order + own * SHAPE.channels + first_channel,
-        store.stretch + own * SHAPE.channels + first_channel,
-    )
+    order_ptr = store.order + own * SHAPE.channels + first_channel
+    stretch_ptr = store.stretch + own * SHAPE.channels + first_channel
     entry_ptr = first_entry(store, head, side, SHAPE)
     scratch_ptr += program.to(tl.int64) * (2 * SHAPE.dim_block * PAGE)
 
