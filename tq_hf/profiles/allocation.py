@@ -1,4 +1,4 @@
-"""Choosing three tiers for a model, and one of them for each head, under a ceiling on the average bits."""
+"""Choosing a few tiers for a model, and one of them for each head, under a ceiling on the average bits."""
 
 import dataclasses
 import itertools
@@ -14,7 +14,7 @@ from ..recipes.adaptive import AdaptiveRecipe, split_points
 from ..recipes.options import Allocation, Tier
 from ..recipes.recipe import Ceilings, token_bits
 
-TIERS = 3  # each is one more GPU kernel to compile and to launch
+TIERS = 4  # at most. Each is one more GPU kernel to compile and to launch, and a fifth gains little
 _FLOOR = 0.02  # of the mean sensitivity, added to every head: one that was idle on these passages may not stay so
 _NOISE_ATTRACTION = 3.0  # noisy logits draw attention that they do not deserve, which gradients cannot see
 _SATURATION = 1.0  # of that effect's exponent: charged more, a model with huge keys would starve its values
@@ -137,11 +137,12 @@ def _tiers(keys: _Side, values: _Side, choice: _Choice) -> list[Tier]:
     return tiers
 
 
-def _extra_bits(tiers: list[Tier], uniform: Tier, heads: int) -> int:
-    """What the tiers take beside the pages: more constants, and entries for each layer where all shared one plan."""
-    plan = plan_of([codec for tier in tiers for codec in tier])
-    constants = plan.constant_count - plan_of(uniform).constant_count
-    return 32 * constants + 8 * ENTRY_BYTES * 2 * heads * plan.most_segments
+def _extra_bits(tiers: list[Tier], uniform: Tier, sensitivity: Sensitivity) -> int:
+    """What a profile takes beside the pages: itself, more constants, and entries for each layer."""
+    plan, (layers, heads) = plan_of([codec for tier in tiers for codec in tier]), sensitivity.keys.shape[:2]
+    constant_bytes = 4 * (plan.constant_count - plan_of(uniform).constant_count)
+    entry_bytes = layers * heads * 2 * plan.most_segments * ENTRY_BYTES
+    return 8 * (sum(tensor.nbytes for tensor in sensitivity) + constant_bytes + entry_bytes)
 
 
 def allocate(sensitivity: Sensitivity, layers: list[int], key_dim: int, value_dim: int, bits: float) -> Allocation:
@@ -156,7 +157,7 @@ def allocate(sensitivity: Sensitivity, layers: list[int], key_dim: int, value_di
     )
     least_harm = _tier_costs(keys, values, best)[0].sum()
     for choice in _candidates(keys, values, budget):
-        payback = _extra_bits(_tiers(keys, values, choice), uniform, heads) / _PAYBACK_TOKENS
+        payback = _extra_bits(_tiers(keys, values, choice), uniform, sensitivity) / _PAYBACK_TOKENS
         harm, tier_bits = _tier_costs(keys, values, choice)
         tier_of = _spend(harm, tier_bits, budget - float(np.clip(payback, 0, _MOST_PAYBACK * budget)))
         if tier_of is not None and harm[np.arange(heads), tier_of].sum() < least_harm:
