@@ -1,6 +1,7 @@
 """The interface that the three back ends implement. `operations` checks the arguments first."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -9,6 +10,11 @@ from .calls import Attention, Observed, Spans
 from .format import PAGE, Codec
 from .pool import Blocks, Pool
 from .store import Store
+
+# An operation that is ready for one store, and for tensors of one shape, layout and dtype. The store keeps it for the
+# next step, so it must hold on to neither the store nor those tensors.
+Appender = Callable[[Store, Tensor, Tensor], None]  # keys and values
+Attender = Callable[[Store, Tensor, Attention], Tensor]  # only the mask's tensor and start, and sink logits, may change
 
 
 class Backend(ABC):
@@ -22,16 +28,16 @@ class Backend(ABC):
         return True
 
     @abstractmethod
-    def append(self, store: Store, keys: Tensor, values: Tensor, spans: Spans | None) -> None:
-        """Copy new tokens, already in the store's dtype, into their rows' tails."""
+    def appender(self, store: Store, keys: Tensor, values: Tensor, spans: Spans | None) -> Appender:
+        """To copy new tokens, already in the store's dtype, into their rows' tails."""
 
     @abstractmethod
     def pack(self, store: Store, observed: Observed, spans: Spans | None) -> None:
         """Move the tokens that are due from each row's tail into its pages, fitting its basis the first time."""
 
     @abstractmethod
-    def attend(self, store: Store, query: Tensor, attention: Attention, spans: Spans | None) -> Tensor:
-        """Softmax attention [batch, query heads, queries, value dim], contiguous and in the query's dtype."""
+    def attender(self, store: Store, query: Tensor, attention: Attention, spans: Spans | None) -> Attender:
+        """For softmax attention [batch, query heads, queries, value dim], contiguous and in the query's dtype."""
 
     @abstractmethod
     def decode(self, blocks: Blocks, codec: Codec, levels: Tensor) -> Tensor:

@@ -1,12 +1,18 @@
-"""The three operations on a store. Each checks its arguments, since the kernels check nothing."""
+"""The three operations on a store. Each checks its arguments, since the kernels check nothing.
+
+A decode step has the same form as the one before it, so `append` and `attend` then skip the checks and the planning.
+"""
+
+import functools
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .backend import Backend
+from .backend import Appender, Attender, Backend
 from .calls import Attention, Observed, Spans
 from .store import EXACT_DTYPES, UNLIMITED, Store
-from .tensors import with_unit_stride
+from .tensors import has_unit_stride, with_unit_stride
 from .torch_backend.attend import attend_in_chunks
 
 MOST_FUSED_TOKENS = 32  # a row; for more, decoding each page once is less work than unpacking it for every few queries
@@ -14,6 +20,22 @@ MOST_FUSED_TOKENS = 32  # a row; for more, decoding each page once is less work 
 
 def append(backend: Backend, store: Store, keys: Tensor, values: Tensor, spans: Spans | None = None) -> None:
     """Add new tokens to their rows' tails. A row without room for them takes none, and is marked as overflowed."""
+    if keys.dtype != store.dtype or values.dtype != store.dtype:
+        _check_tokens("keys", keys, store, store.key_dim, spans)
+        keys, values = keys.to(store.dtype), values.to(store.dtype)
+    form = (backend, spans, _form(keys), _form(values))
+    latest_form, run = store.latest_append
+    if form != latest_form:
+        run = _appender(backend, store, keys, values, spans)
+        store.latest_append = (form, run)
+    run(store, keys, values)
+
+
+def _form(tokens: Tensor) -> tuple[Any, ...]:
+    return tokens.shape, tokens.stride(), tokens.dtype, tokens.device
+
+
+def _appender(backend: Backend, store: Store, keys: Tensor, values: Tensor, spans: Spans | None) -> Appender:
     _check_tokens("keys", keys, store, store.key_dim, spans)
     if keys.shape[1] != store.heads or values.shape != (*keys.shape[:3], store.value_dim):
         raise ValueError(
@@ -21,10 +43,11 @@ def append(backend: Backend, store: Store, keys: Tensor, values: Tensor, spans: 
             f"but the keys are {tuple(keys.shape)} and the values {tuple(values.shape)}."
         )
     _check_device("values", values, store)
-    if keys.dtype != store.dtype or values.dtype != store.dtype:
-        keys, values = keys.to(store.dtype), values.to(store.dtype)
-    if keys.numel():
-        backend.append(store, with_unit_stride(keys), with_unit_stride(values), spans)
+    if not keys.numel():
+        return lambda store, keys, values: None
+    if not has_unit_stride(keys) or not has_unit_stride(values):
+        return lambda store, keys, values: append(backend, store, keys.contiguous(), values.contiguous(), spans)
+    return backend.appender(store, keys, values, spans)
 
 
 def pack(backend: Backend, store: Store, observed: Observed, spans: Spans | None = None) -> None:
@@ -46,21 +69,33 @@ def pack(backend: Backend, store: Store, observed: Observed, spans: Spans | None
 
 def attend(backend: Backend, store: Store, query: Tensor, attention: Attention, spans: Spans | None = None) -> Tensor:
     """Softmax attention [batch, query heads, queries, value dim] over each row's tokens, in the query's dtype."""
-    _check_tokens("The query", query, store, store.key_dim, spans)
+    scale, causal, lookback, softcap = attention.scale, attention.causal, attention.lookback, attention.softcap
+    form = (backend, spans, _form(query), attention.mask is None, scale, causal, lookback, softcap)
+    latest_form, run = store.latest_attend
+    if form != latest_form:
+        run = _attender(backend, store, query, attention, spans)
+        store.latest_attend = (form, run)
     if attention.mask is not None:
-        attention = attention._replace(mask=_checked_mask(attention.mask, query, store, spans))
+        attention = attention._replace(mask=_checked_mask(attention.mask, attention.mask_start, query, store, spans))
     if attention.sink_logits is not None:
         if attention.sink_logits.shape != query.shape[1:2]:
             raise ValueError(f"There are {query.shape[1]} query heads but {len(attention.sink_logits)} sink logits.")
         _check_device("The sink logits", attention.sink_logits, store)
         attention = attention._replace(sink_logits=attention.sink_logits.detach().float().contiguous())
-    if not 0 <= attention.lookback <= UNLIMITED or attention.mask_start < 0 or attention.softcap < 0:
-        raise ValueError("lookback, mask_start and softcap cannot be negative.")
+    return run(store, query, attention)
+
+
+def _attender(backend: Backend, store: Store, query: Tensor, attention: Attention, spans: Spans | None) -> Attender:
+    _check_tokens("The query", query, store, store.key_dim, spans)
+    if not 0 <= attention.lookback <= UNLIMITED or attention.softcap < 0:
+        raise ValueError("lookback and softcap cannot be negative.")
     if not query.numel():
-        return query.new_empty((*query.shape[:3], store.value_dim))
+        return lambda store, query, attention: query.new_empty((*query.shape[:3], store.value_dim))
     if spans is None and is_long(store, query):
-        return attend_in_chunks(backend, store, query, attention, spans)
-    return backend.attend(store, with_unit_stride(query), attention, spans)
+        return functools.partial(attend_in_chunks, backend, spans=None)
+    if not has_unit_stride(query):
+        return lambda store, query, attention: attend(backend, store, query.contiguous(), attention, spans)
+    return backend.attender(store, query, attention, spans)
 
 
 def is_long(store: Store, query: Tensor) -> bool:
@@ -68,8 +103,10 @@ def is_long(store: Store, query: Tensor) -> bool:
     return query.shape[2] > MOST_FUSED_TOKENS and query.shape[1] * query.shape[2] > 4 * MOST_FUSED_TOKENS * store.heads
 
 
-def _checked_mask(mask: Tensor, query: Tensor, store: Store, spans: Spans | None) -> Tensor:
+def _checked_mask(mask: Tensor, start: int, query: Tensor, store: Store, spans: Spans | None) -> Tensor:
     """The mask as [batch, query heads, queries, columns], with its columns contiguous."""
+    if start < 0:
+        raise ValueError(f"A mask cannot start at position {start}.")
     if spans is not None:
         raise ValueError("A ragged batch takes no mask. Use `causal` and `lookback`.")
     if mask.dim() != 4 or not (mask.dtype == torch.bool or mask.dtype in EXACT_DTYPES):

@@ -106,6 +106,9 @@ class Store:
         self.table_width = rows.page_table.shape[-1]
         self.page_stride, self.row_stride = pool.pages.stride(0), rows.exact.stride(0)  # in elements
         self.launch_arguments: dict[str, Any] = {}  # each back end's view of this store, made on first use
+        # The latest append and attend, each with the form of the arguments that it was checked and prepared for.
+        self.latest_append: tuple[Any, Any] = (None, None)
+        self.latest_attend: tuple[Any, Any] = (None, None)
         if not torch.compiler.is_compiling():  # there, each operation makes and checks the store when it runs
             self._check()
 

@@ -1,5 +1,6 @@
 """Small helpers for torch tensors."""
 
+import functools
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -30,11 +31,16 @@ def norms(vectors: Tensor) -> Tensor:
     return torch.linalg.vector_norm(vectors / peak.unsqueeze(-1), dim=-1) * peak
 
 
+def has_unit_stride(tensor: Tensor) -> bool:
+    return tensor.stride(-1) == 1 or tensor.shape[-1] == 1
+
+
 def with_unit_stride(tensor: Tensor) -> Tensor:
     """The tensor, or a copy of it, with its last axis contiguous."""
-    return tensor if tensor.stride(-1) == 1 or tensor.shape[-1] == 1 else tensor.contiguous()
+    return tensor if has_unit_stride(tensor) else tensor.contiguous()
 
 
+@functools.cache
 def largest_finite(dtype: torch.dtype) -> float:
     """What float32 results are clamped to: quantization error can carry a finite fp16 element past the largest."""
     return min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)

@@ -1,5 +1,7 @@
 """Each back end against float64 attention over the decoded cache. Triton runs on a GPU, or else in its interpreter."""
 
+import functools
+
 import pytest
 import torch
 
@@ -11,6 +13,8 @@ from tq_hf.recipes.tables import curved_segment
 from tq_kernels import operations
 from tq_kernels.calls import Attention
 from tq_kernels.format import Codec
+from tq_kernels.numba_backend import backend as numba_backend
+from tq_kernels.numba_backend import products
 
 BACKENDS = ["torch", "numba", TRITON]
 TOLERANCE = {"torch": 1e-4, "numba": 1e-4, "triton": 3e-3}  # Triton's dots are fp16
@@ -110,6 +114,58 @@ def test_numba_splits_the_context_among_threads(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
     monkeypatch.setattr(torch, "set_num_threads", lambda threads: None)
     check("numba", layer, torch.randn(1, 4, 1, 64), torch.rand(1, 1500) > 0.3)
+
+
+def test_a_cpu_without_avx2_attends_in_floats(monkeypatch):
+    monkeypatch.setattr(products, "has_avx2", lambda: False)
+    monkeypatch.setattr(numba_backend, "_products", functools.cache(numba_backend._products.__wrapped__))
+    layer, query = build("numba", 64, 333), torch.randn(1, 3, 1, 64)
+    output = check("numba", layer, query, scale=0.11)
+    assert relative_error(output, exact_attention(query, layer.keys, layer.values, scale=0.11)) < 2e-6
+
+
+@pytest.mark.parametrize("width", [3, 5])
+def test_integer_sums_do_not_overflow_when_every_term_is_at_its_largest(width):
+    codec = Codec((curved_segment(256, width),), 256, centred=True)
+
+    class OneWidth(AdaptiveRecipe):
+        def codecs(self, ceilings, key_dim, value_dim):
+            return codec, codec
+
+    layer = build("numba", 256, 128, recipe=OneWidth(window=0, sinks=0))
+    store = layer.store
+    for side in (0, 1):
+        store.pool.block(side).codes.fill_(-1)  # the top level everywhere
+        store.pool.block(side).scales.fill_(1.0)
+    store.pool.block(0).codes[:, ::16] = 0  # but for some keys, so that the scores differ
+    ranked = store.pool.codebook.tables(codec).rotation.sum(0) / store.rows.stretch[0, 0, :256]
+    query = ranked[store.rows.order[0, 0, :256].argsort()]  # folds to equal coords
+    store.pool.block(1).scales[:, :, ::16] = 0.5
+    check("numba", layer, query.view(1, 1, 1, 256), scale=0.01)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("side", ["query", "key", "value"])
+def test_a_nan_in_the_pages_or_the_query_reaches_the_output(backend, side):
+    layer, query = build(backend, 32, 128, window=0, sinks=0), torch.randn(1, 2, 1, 32, device=device_for(backend))
+    if side == "query":
+        query[..., 5] = torch.nan
+    else:
+        layer.store.pool.block(int(side == "value")).scales[0, :, 50] = torch.nan
+    assert operations.attend(backend_named(backend), layer.store, query, Attention(0.2)).isnan().all()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_one_store_follows_every_change_from_step_to_step(backend):
+    layer, query = build(backend, 32, 200), torch.randn(1, 4, 1, 64)
+    check(backend, layer, query[..., :32])
+    check(backend, layer, query[..., 32:])
+    check(backend, layer, query[..., 32:], scale=0.3)
+    check(backend, layer, query[..., 32:].contiguous(), scale=0.3)
+    check(backend, layer, query[..., ::2], scale=0.3)
+    for _ in range(2):
+        check(backend, layer, query[..., :32], torch.rand(1, 200) > 0.5, scale=0.3)
+    check(backend, layer, query[..., :32], scale=0.3)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from helpers import feed, filled, needs_triton, relative_error
+from helpers import feed, filled, needs_triton, relative_error, run_python
 from tq_kernels import selection
 
 pytestmark = needs_triton
@@ -45,3 +45,19 @@ def test_a_triton_kernel_too_large_for_shared_memory_gives_way(break_launches):
         cache = filled(*prompt, backend="triton")
     assert relative_error(feed(cache, *new), feed(filled(*prompt, backend="torch"), *new)) < 1e-3
     assert cache.describe().rows[0].attention == "chunked"
+
+
+@pytest.mark.slow
+def test_heads_of_512_channels_really_do_not_fit_a_small_gpu():
+    script = """
+import warnings, torch, stores
+from tq_kernels import operations
+from tq_kernels.calls import Attention
+from tq_kernels.triton_backend.offline import CompilingBackend
+
+compiler, store = CompilingBackend(89), stores.make_store("torch", dim=512, head_bits=(8,), dtype=torch.bfloat16)
+with warnings.catch_warnings(record=True) as caught:
+    operations.attend(compiler, store, torch.zeros(1, 4, 1, 512, dtype=torch.bfloat16), Attention(1.0))
+print(compiler.fuses(store), *(warning.message for warning in caught))
+"""
+    assert run_python("-c", script).startswith("False TurboQuantCache's kernels for heads of 512 channels do not fit")

@@ -47,7 +47,7 @@ def test_a_long_prompt_is_shared_among_threads_or_programs(backend, dtype, monke
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     monkeypatch.setattr(torch, "set_num_threads", lambda threads: None)
     if backend == "triton":
-        monkeypatch.setattr("tq_kernels.triton_backend.backend._PACKERS_A_MULTIPROCESSOR", 6)
+        monkeypatch.setattr("tq_kernels.triton_backend.steps._PACKERS_A_MULTIPROCESSOR", 6)
     keys, values, query = (uneven(1, 1, 600, 16).to(dtype) for _ in range(3))
     stores = {name: make_store(name, pages=4, tail=600, dim=16, sinks=6, dtype=dtype) for name in (backend, "torch")}
     for name, store in stores.items():

@@ -27,9 +27,10 @@ for batch, masked in [(1, False), (3, True)]:
         keys, values = torch.randn(2, batch, count, 2, dim, dtype=torch.bfloat16).transpose(2, 3)
         query = torch.randn(batch, count, 8, dim, dtype=torch.bfloat16).transpose(1, 2)
         mask = torch.ones(batch, 1, count, cache.get_mask_sizes(count, 0)[0], dtype=torch.bool)
-        compiler.launches.clear()
+        compiler.started.clear()
         helpers.feed(cache, keys, values, query, mask if masked or count == 9 else None)
-        steps.append([(kernel.name, kernel.hash, kernel.metadata.shared) for kernel in compiler.launches])
+        kernels = [compiler.compiled[started.code] for started in compiler.started]
+        steps.append([(kernel.name, kernel.hash, kernel.metadata.shared) for kernel in kernels])
 print(json.dumps(steps))
 """
 
@@ -52,6 +53,49 @@ def test_a_chat_and_a_padded_batch_compile_each_kernel_once_and_a_step_takes_fou
         assert [name for name, _, _ in step] in (["append", "attend", "finish"], ["append", "attend", "finish", "pack"])
 
 
+REPEATS = """
+import torch, helpers, stores
+from tq_kernels import operations
+from tq_kernels.calls import Attention
+from tq_kernels.triton_backend.launching import _lowered
+from tq_kernels.triton_backend.offline import CompilingBackend
+
+compiler = CompilingBackend(90)
+store = stores.make_store("torch", rows=2, dim=64, head_bits=(4, 4), dtype=torch.bfloat16)
+buffer, flags = torch.zeros(9999, dtype=torch.bfloat16), torch.ones(9999, dtype=torch.bool)
+made, repeated, launch_compiled = {}, [], compiler.launch_compiled
+torch.Tensor.new_empty = lambda like, size: made.setdefault((like.dtype, size), torch.empty(size, dtype=like.dtype))
+compiler.launch_compiled = lambda *arguments: (repeated.append(1), launch_compiled(*arguments))
+
+
+def launches(start, mask):
+    keys, query = buffer[start:][:256].view(2, 2, 1, 64), buffer[start:][:1024].view(2, 8, 1, 64)
+    compiler.started.clear()
+    operations.append(compiler, store, keys, buffer[:256].view_as(keys))
+    operations.attend(compiler, store, query, Attention(0.1, mask, mask_start=0 if mask is None else start))
+    return [started._replace(values=_lowered(started.values, [])) for started in compiler.started]
+
+
+def mask(heads, columns):
+    return flags[columns:][: 2 * heads * columns].view(2, heads, 1, columns)
+
+
+for first, second in [((0, None), (64, None)), ((8, mask(8, 299)), (24, mask(8, 301))), ((0, None), (1, None))]:
+    launches(*first)
+    repeated.clear()
+    again = launches(*second)
+    print(len(repeated))
+    store.latest_append = store.latest_attend = (None, None)
+    compiler.variants.clear()
+    assert again == launches(*second)
+"""
+
+
+def test_a_repeated_launch_gives_the_driver_what_triton_would():
+    """The last pair's tensors lose their alignment, so only `finish` may keep its compiled kernel."""
+    assert run_python("-c", REPEATS).split() == ["3", "3", "1"]
+
+
 def test_the_index_kernels_compile():
     script = """
 import torch, tq_hf, tq_hf.vectors.pages
@@ -60,7 +104,7 @@ from tq_kernels.triton_backend.offline import CompilingBackend
 compiler = CompilingBackend(80)
 tq_hf.vectors.pages.select_backend = lambda *_: compiler
 tq_hf.VectorIndex(40, variant="prod").add(torch.randn(200, 40))
-print(*sorted({kernel.name for kernel in compiler.launches if kernel.asm["cubin"]}))
+print(*sorted({kernel.name for kernel in compiler.compiled.values() if kernel.asm["cubin"]}))
 """
     assert run_python("-c", script).split() == ["decode", "encode"]
 

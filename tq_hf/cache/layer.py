@@ -153,19 +153,20 @@ class PackedLayer(DynamicLayer):
             self.pack_unseen()
 
     def _mismatch(self, store: Store, keys: Tensor, values: Tensor) -> str | None:
+        (batch, heads, _, key_dim), value_dim = keys.shape, values.shape[3]
+        if (batch, heads, key_dim, value_dim) == (store.row_count, store.heads, store.key_dim, store.value_dim):
+            return None
         sizes = (
-            ("batch size", store.row_count, keys.shape[0]),
-            ("KV head count", store.heads, keys.shape[1]),
-            ("key size", store.key_dim, keys.shape[3]),
-            ("value size", store.value_dim, values.shape[3]),
+            ("batch size", store.row_count, batch),
+            ("KV head count", store.heads, heads),
+            ("key size", store.key_dim, key_dim),
+            ("value size", store.value_dim, value_dim),
         )
-        for name, held, given in sizes:
-            if held != given:
-                cure = "For other inputs or another model, use a new cache."
-                if name == "batch size":
-                    cure = f"To expand a prefix for beams or samples, call batch_repeat_interleave. {cure}"
-                return f"Layer {self.index} of this cache holds {name} {held}, but was given {name} {given}. {cure}"
-        return None
+        name, held, given = next((name, held, given) for name, held, given in sizes if held != given)
+        cure = "For other inputs or another model, use a new cache."
+        if name == "batch size":
+            cure = f"To expand a prefix for beams or samples, call batch_repeat_interleave. {cure}"
+        return f"Layer {self.index} of this cache holds {name} {held}, but was given {name} {given}. {cure}"
 
     def _prepare_for(self, keys: Tensor, values: Tensor) -> Store:
         """A store that these tokens can be appended to, room aside."""

@@ -39,6 +39,7 @@ class StandIn(Tensor):
     side: int
     heads: int
     sizes: tuple[int, ...]  # the shape, as a plain attribute: it is read several times a layer
+    place: torch.device  # and its device
     repeated: Tensor | None  # decoded with its heads merged, which makes a copy
 
     @classmethod
@@ -72,7 +73,7 @@ def _stand_in(step: Step, side: int, heads: int, sizes: tuple[int, ...], dtype: 
         made = torch.full((), torch.nan, dtype=dtype, device=device).expand(sizes).as_subclass(StandIn)
     else:
         made = Tensor._make_wrapper_subclass(_EagerStandIn, sizes, dtype=dtype, device=device)  # type: ignore[arg-type]
-    made.step, made.side, made.heads, made.sizes, made.repeated = step, side, heads, sizes, None
+    made.step, made.side, made.heads, made.sizes, made.place, made.repeated = step, side, heads, sizes, device, None
     return made
 
 
@@ -137,13 +138,13 @@ def attend(
     """SDPA over stand-ins. None for anything unusual, which real SDPA then computes or rejects."""
     if not _are_a_pair(key, value) or isinstance(query, StandIn) or query.dim() != 4 or not query.numel():
         return None
-    batch, heads, tokens, dim = key.sizes
-    if (query.shape[0], query.shape[3]) != (batch, dim) or query.shape[1] % heads or query.device != key.device:
+    (batch, heads, tokens, dim), (query_batch, query_heads, _, query_dim) = key.sizes, query.shape
+    if query_batch != batch or query_dim != dim or query_heads % heads or query.device != key.place:
         return None
-    if query.shape[1] != heads and heads != 1 and not enable_gqa:
+    if query_heads != heads and heads != 1 and not enable_gqa:
         return None
-    if torch.is_autocast_enabled(query.device.type):
-        query = query.to(torch.get_autocast_dtype(query.device.type))
+    if torch.is_autocast_enabled(key.place.type):
+        query = query.to(torch.get_autocast_dtype(key.place.type))
         if attn_mask is not None and attn_mask.is_floating_point():
             attn_mask = attn_mask.to(query.dtype)
     if attn_mask is not None:

@@ -1,6 +1,8 @@
-"""The GPU attention kernel's inner loop, counted in its sm_90 machine code. A proxy for speed, not a timing."""
+"""What can be known of the GPU kernels without a GPU: their sm_90 machine code, and the host's time to launch them."""
 
+import copy
 import json
+import statistics
 import time
 from pathlib import Path
 from typing import Any
@@ -12,12 +14,27 @@ from tq_hf.internals import PAGE, Attention, operations
 
 from ..errors import UserError
 from ..report.table import aligned
+from .meters import seconds
 from .shapes import BITS, llama_8b, random_tokens, step
 
 _WARP = 32
+_ROUNDS = 15
 
 
-def count(bits: float, capability: int = 90) -> dict[str, Any]:
+def _host_seconds(filled: Any, compiler: Any) -> float:
+    """Of an uncompiled layer step, up to the CUDA driver. A round covers a page, so it grows the tail and packs."""
+    new = random_tokens(llama_8b(1), (1, 1), dtype=torch.bfloat16)
+
+    def one_round() -> float:
+        cache = copy.deepcopy(filled)
+        cache.layers[0].backend, cache.layers[0].is_fitted = compiler, True
+        return seconds(lambda: (step(cache, *new), compiler.started.clear()), PAGE)
+
+    return statistics.median(one_round() for _ in range(_ROUNDS))
+
+
+@torch.no_grad()
+def count(bits: float, capability: int = 90, times_host: bool = False) -> dict[str, Any]:
     try:
         import triton
 
@@ -28,11 +45,11 @@ def count(bits: float, capability: int = 90) -> dict[str, Any]:
         raise UserError(f"--static needs Triton's compiler, which runs on Linux: {error}") from None
     config = llama_8b(1)
     query, keys, values = random_tokens(config, (1, 4 * PAGE), dtype=torch.bfloat16)
-    cache = TurboQuantCache(config, bits=bits, backend="torch")
+    cache: Any = TurboQuantCache(config, bits=bits, backend="torch")
     step(cache, query, keys, values)
     start = time.perf_counter()
     operations.attend(compiler, cache.layers[0].store, query, Attention(scale=1.0))
-    compile_seconds, code = time.perf_counter() - start, disassemble(compiler.launches[0])
+    compile_seconds, code = time.perf_counter() - start, disassemble(compiler.compiled[compiler.started[0].code])
     # One pass of the loop is one warp over one page of keys and values, for up to eight query heads.
     return {
         "bits": bits,
@@ -41,6 +58,7 @@ def count(bits: float, capability: int = 90) -> dict[str, Any]:
         "registers": code.registers,
         "spilled_bytes": code.spilled_bytes,
         "compile_seconds": round(compile_seconds, 1),
+        "host_microseconds": round(1e6 * _host_seconds(cache, compiler)) if times_host else None,
         "triton": triton.__version__,
         "loop": dict(code.longest_loop.most_common()),
     }
@@ -48,8 +66,11 @@ def count(bits: float, capability: int = 90) -> dict[str, Any]:
 
 def run_static(out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
-    print("A proxy, not a timing: the decode kernel's inner loop in sm_90 code, in Llama-3.1-8B's shapes.", flush=True)
-    rows = [count(bits) for bits in BITS]
+    print(
+        "Proxies, in Llama-3.1-8B's shapes: the decode kernel's inner loop in sm_90 code, and a step's host time.",
+        flush=True,
+    )
+    rows = [count(bits, times_host=True) for bits in BITS]
     names = [name for name in rows[0] if name != "loop"]
     print(aligned([[name.replace("_", " ") for name in names], *([str(row[name]) for name in names] for row in rows)]))
     (out / "bench-static.json").write_text(json.dumps({"proxy": "sm_90", "kernels": rows}, indent=1), encoding="utf-8")

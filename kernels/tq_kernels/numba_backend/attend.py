@@ -7,8 +7,10 @@ from numba import float32
 
 from ..format import KEYS, PAGE, VALUES
 from . import simd
+from .integer_loops import round_query
+from .loops import SUM_LANES, Operands
 from .memory import Bytes, Floats, Longs, Words, as_bytes, as_longs, exists, offset, reader, stack_floats
-from .products import SUM_LANES, Operands, run_product
+from .products import Product, run_product
 from .runtime import Kernel, finishes_last, helper, inlined, next_task
 from .views import (
     ABSENT,
@@ -51,7 +53,7 @@ class AttendCall(NamedTuple):
     softcap: float
     sink_logits: Floats
     limit: float
-    products: Longs  # [blocks, most segments]: the address of each segment's inner loop
+    products: Bytes  # of a Product for each entry
     lanes: int  # queries a task
     query_blocks: int  # tasks that the longest span's queries of one head take
     splits: int
@@ -78,7 +80,7 @@ class Task(NamedTuple):
     spare: Floats  # room for a token, or for a page of the mask
 
 
-_read_call = reader(AttendCall)
+_read_call, _read_product = reader(AttendCall), reader(Product)
 
 
 @helper
@@ -125,8 +127,9 @@ def _weigh(task: Task, value_dim: int, count: int) -> None:
 
 
 @inlined
-def _fold(store: StoreView, task: Task, folded: Floats) -> None:
+def _fold(call: AttendCall, task: Task, folded: Floats) -> None:
     """Fill folded [coords, lanes], whose product with a key's coords is the queries' with the key, its mean aside."""
+    store, coords = call.store, stack_floats(call.store.key_dim)
     entries = (2 * task.head + KEYS) * store.most_segments
     basis = (task.row * store.heads + task.head) * (store.key_dim + store.value_dim)
     ranked = task.spare
@@ -137,8 +140,14 @@ def _fold(store: StoreView, task: Task, folded: Floats) -> None:
             entry = read_entry(store.entries, entries + segment)
             for channel in range(entry.channels):
                 rotation = offset(store.constants, entry.rotation + channel * store.key_dim + entry.first_rank)
-                product = dot(rotation, offset(ranked, entry.first_rank), entry.rank_count)
-                folded[(entry.first_coord + channel) * task.lanes + lane] = product
+                coords[channel] = dot(rotation, offset(ranked, entry.first_rank), entry.rank_count)
+            given = offset(folded, entry.first_coord * task.lanes)
+            top_number = _read_product(call.products, entries + segment).top_number
+            if top_number:
+                round_query(coords, entry.channels, top_number, lane, task.lanes, given)
+            else:
+                for channel in range(entry.channels):
+                    given[channel * task.lanes + lane] = coords[channel]
 
 
 @inlined
@@ -161,20 +170,21 @@ def _unfold(store: StoreView, task: Task) -> None:
 
 
 @inlined
-def _run_products(call: AttendCall, task: Task, page: Words, side: int, folded: Floats) -> None:
+def _run_products(call: AttendCall, task: Task, page: Words, next_page: Words, side: int, folded: Floats) -> None:
     entries = (2 * task.head + side) * call.store.most_segments
     for segment in range(read_entry(call.store.entries, entries).segments):
         entry = read_entry(call.store.entries, entries + segment)
         coord = entry.first_coord * task.lanes
         operands = Operands(
             codes=offset(page, entry.codes),
+            next_codes=offset(next_page, entry.codes),
             scales=offset(page, entry.scales),
             levels=offset(call.store.constants, entry.levels),
             streams=entry.channels // 2,
             given=offset(folded, coord) if side == KEYS else task.scores,
             result=task.scores if side == KEYS else offset(task.coded, coord * SUM_LANES),
         )
-        run_product(call.products[entries + segment], operands)
+        run_product(_read_product(call.products, entries + segment).address, operands)
 
 
 @helper
@@ -184,20 +194,20 @@ def _attend_pages(call: AttendCall, task: Task, start: int, stop: int) -> None:
     values = read_entry(store.entries, (2 * task.head + VALUES) * store.most_segments)
     key_means, value_means = store.key_dim * keys.centred, store.value_dim * values.centred
     folded = stack_floats(2 * store.key_dim * task.lanes)
-    _fold(store, task, folded)
+    _fold(call, task, folded)
+    table = offset(store.page_table, task.row * store.table_width)
     for position in range(start, stop, PAGE):
-        page = offset(
-            store.pages, store.page_table[task.row * store.table_width + position // PAGE] * store.page_stride
-        )
+        page = offset(store.pages, table[position // PAGE] * store.page_stride)
+        next_page = offset(store.pages, table[min(position + PAGE, stop - 1) // PAGE] * store.page_stride)
         mean = floats_at(as_bytes(offset(page, keys.mean)), BFLOAT16, key_means, task.spare)
         for lane in range(task.lanes):
             shared = dot(offset(task.queries, lane * store.key_dim), mean, key_means)
             for slot in range(PAGE):
                 task.scores[lane * PAGE + slot] = _HIDDEN if from_bfloat16(page[keys.scales + slot]) < 0 else shared
-        _run_products(call, task, page, KEYS, folded)
+        _run_products(call, task, page, next_page, KEYS, folded)
         _restrict(call, task, 0, position, min(PAGE, stop - position))
         _weigh(task, store.value_dim, min(PAGE, stop - position))
-        _run_products(call, task, page, VALUES, folded)
+        _run_products(call, task, page, next_page, VALUES, folded)
         mean = floats_at(as_bytes(offset(page, values.mean)), BFLOAT16, value_means, task.spare)
         for lane in range(task.lanes):
             add_scaled(offset(task.sums, lane * store.value_dim), task.masses[lane], mean, value_means)

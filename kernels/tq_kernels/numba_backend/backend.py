@@ -1,5 +1,6 @@
 import ctypes
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -7,21 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backend import Backend
+from ..backend import Appender, Attender, Backend
 from ..calls import Attention, Observed, Spans
-from ..format import KEYS, PAGE, Codec, divide_up, page_count
+from ..format import PAGE, Codec, divide_up, page_count
 from ..plan import Plan
 from ..pool import Blocks, Pool
 from ..store import Store
 from ..tensors import largest_finite
-from . import codes, products
+from . import codes, float_loops, products
 from .append import AppendCall, append
 from .attend import AttendCall, attend
-from .memory import to_bytes
+from .loops import MOST_QUERIES
+from .memory import to_bytes, with_addresses
 from .pack import PackCall, pack
 from .views import batch_view, store_view, tensor_view
-
-_largest_finite = functools.cache(largest_finite)
 
 
 def _shares(tasks: int, pages: int, threads: int) -> int:
@@ -30,13 +30,13 @@ def _shares(tasks: int, pages: int, threads: int) -> int:
 
 
 @functools.cache
-def _product_addresses(plan: Plan, queries: int) -> Any:
-    addresses = (ctypes.c_int64 * (len(plan.blocks) * plan.most_segments))()
-    for block in range(len(plan.blocks)):
-        loop = products.add_scores if block % 2 == KEYS else products.add_weighted
-        for index, segment in enumerate(plan.codec(block).segments):
-            addresses[block * plan.most_segments + index] = products.address_of(loop, segment, queries)
-    return addresses
+def _products(plan: Plan, queries: int) -> Any:
+    """A Product for each of the plan's entries."""
+    records = b""
+    for block, index in itertools.product(range(len(plan.blocks)), range(plan.most_segments)):
+        segments = plan.codec(block).segments
+        records += to_bytes(products.product_for(segments[min(index, len(segments) - 1)], block % 2, queries))
+    return ctypes.create_string_buffer(records)
 
 
 def _address(tensor: Tensor | None) -> int:
@@ -46,7 +46,7 @@ def _address(tensor: Tensor | None) -> int:
 class NumbaBackend(Backend):
     name = "numba"
 
-    def append(self, store: Store, keys: Tensor, values: Tensor, spans: Spans | None) -> None:
+    def appender(self, store: Store, keys: Tensor, values: Tensor, spans: Spans | None) -> Appender:
         tokens = keys.shape[2]
         call = AppendCall(
             store=store_view(store),
@@ -55,7 +55,13 @@ class NumbaBackend(Backend):
             values=tensor_view(values),
             tasks_a_span=page_count(spans.longest if spans else tokens),
         )
-        append.run(to_bytes(call), torch.get_num_threads() if tokens > PAGE else 1)
+        call_at = with_addresses(call)
+
+        def run(store: Store, keys: Tensor, values: Tensor) -> None:
+            threads = torch.get_num_threads() if tokens > PAGE else 1
+            append.run(call_at(keys=keys.data_ptr(), values=values.data_ptr()), threads)
+
+        return run
 
     def pack(self, store: Store, observed: Observed, spans: Spans | None) -> None:
         query, real, threads = observed.query, observed.real, torch.get_num_threads()
@@ -75,43 +81,61 @@ class NumbaBackend(Backend):
         )
         pack.run(to_bytes(call), threads)
 
-    def attend(self, store: Store, query: Tensor, attention: Attention, spans: Spans | None) -> Tensor:
+    def attender(self, store: Store, query: Tensor, attention: Attention, spans: Spans | None) -> Attender:
         batch, query_heads, tokens, _ = query.shape
-        mask, threads = attention.mask, torch.get_num_threads()
+        threads = torch.get_num_threads()
         queries = query_heads // store.heads * (spans.longest if spans else tokens)
-        query_blocks = divide_up(queries, products.MOST_QUERIES)
+        query_blocks = divide_up(queries, MOST_QUERIES)
         lanes = divide_up(queries, query_blocks)
         tasks = (len(spans.rows) if spans else batch) * store.heads * query_blocks
         splits = _shares(tasks, store.table_width, threads)
-        output = store.rows.stretch.new_empty((batch, query_heads, tokens, store.value_dim))
-        partial = output.new_empty(batch * query_heads * tokens * splits * (2 + store.value_dim))
+        output_shape = (batch, query_heads, tokens, store.value_dim)
+        partial_size = batch * query_heads * tokens * splits * (2 + store.value_dim)
         call = AttendCall(
             store=store_view(store),
             batch=batch_view(store, spans, tokens),
             query=tensor_view(query),
-            mask=tensor_view(mask),
-            mask_itemsize=0 if mask is None else mask.dtype.itemsize,
-            mask_start=attention.mask_start,
+            mask=tensor_view(None),
+            mask_itemsize=0,
+            mask_start=0,
             causal=attention.causal,
             lookback=attention.lookback,
             scale=attention.scale,
             softcap=attention.softcap,
-            sink_logits=_address(attention.sink_logits),
-            limit=_largest_finite(query.dtype),
-            products=ctypes.addressof(_product_addresses(store.plan, lanes)),
+            sink_logits=0,
+            limit=largest_finite(query.dtype),
+            products=ctypes.addressof(_products(store.plan, lanes)),
             lanes=lanes,
             query_blocks=query_blocks,
             splits=splits,
-            partial=partial.data_ptr(),
-            output=output.data_ptr(),
+            partial=0,
+            output=0,
         )
-        attend.run(to_bytes(call), threads)
-        return output if query.dtype == torch.float32 else output.to(query.dtype)
+        unmasked_call_at = with_addresses(call)
+
+        def run(store: Store, query: Tensor, attention: Attention) -> Tensor:
+            call_at, mask = unmasked_call_at, attention.mask
+            if mask is not None:
+                start, itemsize = attention.mask_start, mask.dtype.itemsize
+                call_at = with_addresses(
+                    call._replace(mask=tensor_view(mask), mask_itemsize=itemsize, mask_start=start)
+                )
+            output, partial = store.rows.stretch.new_empty(output_shape), store.rows.stretch.new_empty(partial_size)
+            arguments = call_at(
+                query=query.data_ptr(),
+                sink_logits=_address(attention.sink_logits),
+                partial=partial.data_ptr(),
+                output=output.data_ptr(),
+            )
+            attend.run(arguments, torch.get_num_threads())
+            return output if query.dtype == torch.float32 else output.to(query.dtype)
+
+        return run
 
     def decode(self, blocks: Blocks, codec: Codec, levels: Tensor) -> Tensor:
         coords = levels.new_empty((len(blocks.codes), codec.coords, PAGE))
         for index in range(len(codec.segments)):
-            _run_products(products.unpack, blocks, codec, levels, index, None, coords[:, codec.first_coord(index) :])
+            _run_products(float_loops.unpack, blocks, codec, levels, index, None, coords[:, codec.first_coord(index) :])
         return coords.mT
 
     def encode(self, pool: Pool, segment: int, start: int, coords: Tensor) -> None:
@@ -129,19 +153,19 @@ class NumbaBackend(Backend):
         codes.encode.run(to_bytes(call), torch.get_num_threads())
 
     def score(self, pool: Pool, folded: Tensor) -> Tensor:
-        if len(folded) > products.MOST_QUERIES:  # decoding once for a BLAS product then beats unpacking again
+        if len(folded) > MOST_QUERIES:  # decoding once for a BLAS product then beats unpacking again
             return super().score(pool, folded)
         codec = pool.codebook.plan.codec(0)
         scores, given = folded.new_zeros((len(pool.pages), len(folded), PAGE)), folded.T.contiguous()
         for index in range(len(codec.segments)):
             own = given[codec.first_coord(index) :]
             _run_products(
-                products.add_scores, pool.block(0), codec, pool.codebook.tables(codec).levels, index, own, scores
+                float_loops.add_scores, pool.block(0), codec, pool.codebook.tables(codec).levels, index, own, scores
             )
         return scores.transpose(0, 1).flatten(1)
 
     def pages_to_score(self, folded: Tensor) -> int:
-        return super().pages_to_score(folded) if len(folded) > products.MOST_QUERIES else 1024
+        return super().pages_to_score(folded) if len(folded) > MOST_QUERIES else 1024
 
 
 def _run_products(

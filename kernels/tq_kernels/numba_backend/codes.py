@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from ..format import PAGE
 from .encode import Coords, encode_segment
+from .loops import Operands
 from .memory import Bytes, Floats, Ints, Longs, Words, offset, reader
-from .products import Operands, run_product
+from .products import run_product
 from .runtime import Kernel, next_task
 from .views import read_entry
 
@@ -70,6 +71,7 @@ def products(arguments: Bytes, progress: Longs, thread: int) -> None:
         for block in range(first, min(call.blocks, first + _BLOCKS_A_TASK)):
             operands = Operands(
                 codes=offset(call.codes, block * call.codes_stride),
+                next_codes=offset(call.codes, (block + 1) * call.codes_stride),
                 scales=offset(call.scales, block * call.scales_stride),
                 levels=call.levels,
                 streams=call.streams,

@@ -21,6 +21,7 @@ Longs = Annotated[Any, types.CPointer(types.int64)]
 Floats = Annotated[Any, types.CPointer(types.float32)]
 
 _Record = TypeVar("_Record")
+_ADDRESS = struct.Struct("q")
 
 
 def _is_record(annotation: Any) -> bool:
@@ -34,18 +35,41 @@ def numba_type(annotation: Any, integer: Any = types.int64) -> Any:
     return {int: integer, float: types.float32}.get(annotation) or get_args(annotation)[1]
 
 
-@functools.cache
-def _layout(record: Any) -> struct.Struct:
-    """C's layout, which is LLVM's too. A nested record is given as its bytes."""
-    codes = [
+def _codes(record: Any) -> list[str]:
+    """A nested record is given as its bytes."""
+    return [
         f"0q{_layout(field).size}s" if _is_record(field) else "f" if field is float else "q"
         for field in record.__annotations__.values()
     ]
-    return struct.Struct("".join(codes) + "0q")
+
+
+@functools.cache
+def _layout(record: Any) -> struct.Struct:
+    """C's layout, which is LLVM's too."""
+    return struct.Struct("".join(_codes(record)) + "0q")
 
 
 def to_bytes(record: NamedTuple) -> Any:
     return _layout(type(record)).pack(*record)
+
+
+@functools.cache
+def _offsets(record: Any) -> dict[str, int]:
+    codes = _codes(record)
+    return {name: struct.calcsize("".join(codes[:nth]) + "0q") for nth, name in enumerate(record._fields)}
+
+
+def with_addresses(record: NamedTuple) -> Callable[..., bytes]:
+    """A quick way to the record's bytes with some pointers replaced. A nested record's pointer is its first field."""
+    original, offsets = to_bytes(record), _offsets(type(record))
+
+    def replaced(**addresses: int) -> bytes:
+        changed = bytearray(original)
+        for name, address in addresses.items():
+            _ADDRESS.pack_into(changed, offsets[name], address)
+        return bytes(changed)
+
+    return replaced
 
 
 def operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:

@@ -15,13 +15,37 @@ import torch
 from llvmlite import ir
 from numba import njit, prange, types
 from numba.core import event
+from numba.core.compiler import Compiler
 
 from .memory import Bytes, Longs, numba_type, offset, operation, take_ticket
 
 # Sums may be reordered so that they vectorize; infinities and NaN keep their meaning.
 _OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
-helper = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
-inlined = njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+
+
+class _HelperCompiler(Compiler):
+    """Numba would optimize a helper and make machine code of it, then do both again in each caller up to the kernel.
+
+    This leaves both to the kernel. Should Numba rename what is replaced here, compiling only gets slower.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.state.targetctx = self.state.targetctx.subtarget()  # a copy
+        self.state.targetctx.get_executable = _leave_to_the_caller
+
+
+def _leave_to_the_caller(library: Any, *_: Any) -> Any:
+    library._optimize_final_module = lambda: None
+    library._finalize_final_module = functools.partial(setattr, library, "_finalized", True)
+    return [library].copy  # as its entry point: any distinct built-in will do, since it is never called
+
+
+# Only kernels can call these.
+_only_linked = functools.partial(
+    njit, no_cpython_wrapper=True, no_cfunc_wrapper=True, pipeline_class=_HelperCompiler, **_OPTIONS
+)
+helper, inlined = _only_linked(), _only_linked(forceinline=True)
 
 _PACKAGE = Path(__file__).parents[1]
 

@@ -14,7 +14,7 @@ from numba.core import cgutils
 from ..format import LANES, PAGE
 from .memory import operation
 
-INT16, INT32, INT64, FLOAT = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+INT8, INT16, INT32, INT64, FLOAT = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 _EXP2_SERIES = (1.535336e-4, 1.339887e-3, 9.618437e-3, 5.550332e-2, 2.402265e-1, 6.931472e-1, 1.0)
 
 
@@ -41,6 +41,13 @@ class Emitter:
     def store(self, pointer: Any, index: Any, value: Any) -> None:
         self.builder.store(value, self.builder.bitcast(self.at(pointer, index), value.type.as_pointer()), align=4)
 
+    def prefetch(self, pointer: Any, index: Any) -> None:
+        """For reading, into the second-level cache."""
+        address = self.builder.bitcast(self.at(pointer, index), INT8.as_pointer())
+        signature = ir.FunctionType(ir.VoidType(), [address.type, INT32, INT32, INT32])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
+        self.builder.call(function, [address, INT32(0), INT32(2), INT32(1)])
+
     def load_bfloat16(self, pointer: Any, index: Any) -> Any:
         widened = self.builder.zext(self.load(pointer, index, vector(INT16)), vector(INT32))
         return self.builder.bitcast(self.builder.shl(widened, constant(INT32, 16)), vector(FLOAT))
@@ -49,9 +56,9 @@ class Emitter:
         """`order` indexes `lanes`, and then `more`."""
         return self.builder.shuffle_vector(lanes, more or lanes, vector(INT32, len(order))(list(order)))
 
-    def splat(self, scalar: Any) -> Any:
+    def splat(self, scalar: Any, lanes: int = LANES) -> Any:
         first = self.builder.insert_element(vector(scalar.type)(ir.Undefined), scalar, INT32(0))
-        return self.shuffle(first, [0] * LANES)
+        return self.shuffle(first, [0] * lanes)
 
     def call(self, name: str, *operands: Any) -> Any:
         kind = operands[0].type

@@ -5,24 +5,37 @@ import subprocess
 import tempfile
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from .backend import TritonBackend, trust_constants
+from .backend import TritonBackend
+from .launching import Grid
+
+_SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # that a program may use; other GPUs allow 99 KB
 
 
-@dataclass(frozen=True)
+class Started(NamedTuple):
+    """What the CUDA driver would have been given."""
+
+    code: bytes
+    grid: Grid
+    values: tuple[Any, ...]
+
+
 class _AbsentGpu:
-    """As much of a Triton driver as compiling needs."""
+    """As much of a Triton driver as compiling and launching need. A kernel's handle is its machine code."""
 
-    capability: int
+    def __init__(self, capability: int) -> None:
+        self.capability = capability
+        self.utils = self
+        self.started: list[Started] = []
 
     def get_current_device(self) -> int:
-        return -self.capability  # keeps these kernels apart from any real device's
+        return -id(self)  # keeps these kernels apart from any other device's
 
     def get_current_stream(self, device: int) -> int:
         return 0
@@ -30,25 +43,39 @@ class _AbsentGpu:
     def get_current_target(self) -> GPUTarget:
         return GPUTarget("cuda", self.capability, 32)
 
+    def get_device_properties(self, device: int) -> dict[str, int]:
+        return {"max_shared_mem": _SHARED_BYTES.get(self.capability, 99 * 1024)}
+
+    def load_binary(self, name: str, code: bytes, shared_bytes: int, device: int) -> tuple[Any, ...]:
+        module, registers, spills, most_threads = name, 0, 0, 1024
+        return module, code, registers, spills, most_threads
+
+    def launcher_cls(self, source: Any, metadata: Any) -> Any:
+        def start(x: int, y: int, z: int, stream: int, code: bytes, *rest: Any) -> None:
+            self.started.append(Started(code, (x, y, z), rest[-len(source.signature) :]))
+
+        return start
+
 
 class CompilingBackend(TritonBackend):
-    """Takes CPU tensors, and compiles exactly what a launch on such a GPU would. It computes nothing."""
+    """Takes CPU tensors, and does all that a launch on such a GPU would, up to the driver. It computes nothing.
+
+    It makes that GPU Triton's driver for the rest of the process.
+    """
 
     def __init__(self, capability: int) -> None:
         if triton.knobs.runtime.interpret:
             raise ValueError("Triton cannot compile while it interprets. Unset TRITON_INTERPRET.")
         super().__init__()
-        self.gpu = _AbsentGpu(capability)
-        self.launches: list[Any] = []
+        gpu = _AbsentGpu(capability)
+        driver.set_active(gpu)
+        self.started = gpu.started
+        self.compiled: dict[bytes, Any] = {}  # by machine code
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], device: torch.device, **arguments: Any) -> None:
-        previous = driver._active
-        driver.set_active(self.gpu)
-        try:
-            self.launches.append(kernel.warmup(grid=grid, **arguments))
-            trust_constants(kernel)
-        finally:
-            driver.set_active(previous)
+    def launch(self, kernel: Any, grid: Grid, device: torch.device, **arguments: Any) -> Any:
+        compiled = super().launch(kernel, grid, device, **arguments)
+        self.compiled[compiled.function] = compiled
+        return compiled
 
 
 @dataclass(frozen=True)
