@@ -1,6 +1,7 @@
 """Cache operations, and the inputs that have broken other compressed caches."""
 
 import copy
+import itertools
 import pickle
 import warnings
 
@@ -188,6 +189,19 @@ def test_no_window_is_smaller_and_inexact():
     cache = filled(keys, values, window=0)
     assert cache.nbytes < filled(keys, values).nbytes
     assert 0 < relative_error(cache.layers[0].keys[:, :, -1], keys[:, :, -1]) < 2 * USUAL
+
+
+@pytest.mark.parametrize(("length", "most_resizes"), [(1088, 10), (17472, 1)])
+def test_the_tail_is_resized_seldom_and_its_spare_room_is_small(length, most_resizes):
+    keys, values = torch.randn(2, 1, 1, length, 64).bfloat16()
+    cache, sizes = filled(keys, values, bits=8), []
+    layer = cache.layers[0]
+    for _ in range(130):
+        sizes.append(layer.store.tail_slots)
+        feed(cache, keys[:, :, :1], values[:, :, :1])
+        spare = layer.store.rows.exact[:, : layer.store.tail_slots - (layer.length - layer.packed)]
+        assert spare.shape[1] <= 16 or spare.nbytes <= layer.store.pool.pages.nbytes / 64
+    assert sum(before != after for before, after in itertools.pairwise(sizes)) <= most_resizes
 
 
 def test_another_batch_size_or_model_is_named():

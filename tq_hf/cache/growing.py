@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tq_kernels import operations
 from tq_kernels.calls import Observed
-from tq_kernels.format import KEYS, VALUES, page_count, round_up
+from tq_kernels.format import KEYS, PAGE, VALUES, page_count
 from tq_kernels.pool import grown_capacity
 from tq_kernels.store import Count, Store
 
@@ -15,7 +15,14 @@ from . import editing
 from .layer import PackedLayer
 from .step import LayerStep
 
-_TAIL_STEP = 16
+_FEWEST_SPARE_SLOTS = 16
+_SPARE_SHARE = 1 / 64  # of the pages' bytes
+
+
+def _spare_slots(store: Store) -> int:
+    """What the tail may have beyond its tokens. Resizing it takes several steps' time, so a long layer never does."""
+    slot_bytes = store.rows.exact[:, :1].nbytes
+    return max(_FEWEST_SPARE_SLOTS, int(_SPARE_SHARE * store.pool.pages.nbytes / max(1, slot_bytes)))
 
 
 class GrowingLayer(PackedLayer):
@@ -52,8 +59,8 @@ class GrowingLayer(PackedLayer):
             dtype = torch.promote_types(dtype, torch.promote_types(keys.dtype, values.dtype))
         needed = in_tail + keys.shape[2]
         if needed > store.tail_slots or dtype != store.dtype:
-            tail_slots = round_up(needed, _TAIL_STEP) if in_tail else needed
-            store = self.store = editing.with_tail(store, tail_slots, dtype)
+            roomy = min(needed + _spare_slots(store), store.policy.window + store.policy.granule)
+            store = self.store = editing.with_tail(store, max(needed, roomy) if in_tail else needed, dtype)
         operations.append(self.backend, store, keys, values)
         self.length += keys.shape[2]
         return LayerStep(self, (keys, values), start=start, stop=self.length, length=self.length, packed=self.packed)
@@ -71,8 +78,9 @@ class GrowingLayer(PackedLayer):
             store = editing.with_pages(store, grown_capacity(store.table_width, page_count(due)))
         operations.pack(self.backend, store, observed)
         tail_slots = max(1, self.length - due)
-        self.store = editing.with_tail(store, tail_slots) if store.tail_slots > tail_slots + _TAIL_STEP else store
-        self.packed = due
+        if store.tail_slots > tail_slots + min(_spare_slots(store), PAGE):
+            store = editing.with_tail(store, tail_slots)
+        self.store, self.packed = store, due
         if not self.is_fitted and store.row_count:
             self.is_fitted = bool(store.count(Count.FITTED).all())
             self._warn_if_noisy(store)
