@@ -217,3 +217,15 @@ def test_a_shared_prefill_changes_no_methods_logits():
         after = [next_logits(model, tokens[:, 400:], cache) for cache in (shared, own)]
         assert relative_error(*after) < 1e-5, method
         assert relative_error(after[0], next_logits(model, tokens, make_cache("full", model.config))) > 1e-3, method
+
+
+@pytest.mark.parametrize("ablation", ["no_sinks", "no_window", "no_query_statistics", "no_split", "paper_codes"])
+def test_an_ablation_changes_the_keys_that_are_held_but_keeps_them_close(ablation):
+    keys, values = torch.randn(2, 1, 2, 400, 64) * torch.rand(64)
+    query, held = torch.randn(1, 4, 400, 64) * torch.rand(64), []
+    for method in ("turboquant:4", f"tq_eval.ablations:{ablation}"):
+        cache = make_cache(method, llama_config())
+        scaled_dot_product_attention(query, *cache.update(keys, values, 0), enable_gqa=True)
+        held.append(cache.layers[0].keys)
+    assert not torch.equal(*held)
+    assert relative_error(held[1], keys) < 0.25

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from helpers import feed, filled, run_python
+from helpers import feed, filled, needs_triton, run_python
 from tq_eval.bench.meters import interleaved, peak_bytes, require_close
 from tq_eval.bench.shapes import llama_8b, random_tokens
 from tq_hf.internals import SUPPORTS_BATCHING
@@ -32,6 +32,16 @@ main(["bench", "--quick", "--out", sys.argv[1]])
     if SUPPORTS_BATCHING:
         pool = results["serving: a Llama-3.1-8B layer's pool, a request of 4,096", "ours, 4 bits"]
         assert pool["ratios"]["stock engine"] > 3
+
+
+@pytest.mark.slow
+@needs_triton
+def test_the_proxies_need_no_gpu(tmp_path):
+    run_python("-m", "tq_eval", "bench", "--static", "--out", tmp_path)
+    (path,) = tmp_path.glob("*.json")
+    rows = json.loads(path.read_text())
+    assert [row["bits"] for row in rows] == [4, 3.5, 2.5]
+    assert all(row["tensor_core_instructions"] and row["host_microseconds_at_32768"] for row in rows)
 
 
 def test_a_contender_that_runs_out_of_memory_leaves_the_others_their_rows():

@@ -35,19 +35,23 @@ _MOST_COPIES = 32
 
 
 class _Dense:
-    """The uncompressed cache at its best: preallocated, with one of SDPA's kernels and forms."""
+    """The uncompressed cache at its best: preallocated, with one of SDPA's kernels or, with none, plain products."""
 
-    def __init__(self, keys: Tensor, values: Tensor, kernel: SDPBackend, folded: bool) -> None:
+    def __init__(self, keys: Tensor, values: Tensor, kernel: SDPBackend | None, folded: bool) -> None:
         self.keys, self.values, self.kernel, self.folded = keys, values, kernel, folded
 
     def __str__(self) -> str:
-        return f"{self.kernel.name.lower()}, {'folded' if self.folded else 'grouped'} heads, {self.keys.dtype}"
+        kernel = "plain products" if self.kernel is None else self.kernel.name.lower()
+        return f"{kernel}, {'folded' if self.folded else 'grouped'} heads, {self.keys.dtype}"
 
     def attend(self, query: Tensor) -> Tensor:
         rows = query.view(*self.keys.shape[:2], -1, query.shape[3]) if self.folded else query
         rows = rows.to(self.keys.dtype)
-        with sdpa_kernel(self.kernel):
-            output = scaled_dot_product_attention(rows, self.keys, self.values, enable_gqa=not self.folded)
+        if self.kernel is None:
+            output = (rows * query.shape[3] ** -0.5 @ self.keys.mT).softmax(3) @ self.values
+        else:
+            with sdpa_kernel(self.kernel):
+                output = scaled_dot_product_attention(rows, self.keys, self.values, enable_gqa=not self.folded)
         return output.reshape(query.shape)
 
     def step(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -79,7 +83,8 @@ def _best_dense(work: Workload, query: Tensor, keys: Tensor, values: Tensor) -> 
     expected, times = _reference(query, keys, values), {}
     for dtype in dtypes:
         stored = keys.to(dtype, copy=True), values.to(dtype, copy=True)
-        for form in (_Dense(*stored, kernel, folded) for kernel in kernels for folded in (False, True)):
+        forms = [_Dense(*stored, kernel, folded) for kernel in kernels for folded in (False, True)]
+        for form in (*forms, _Dense(*stored, kernel=None, folded=True)):
             try:
                 with warnings.catch_warnings(action="ignore"):
                     output = form.attend(query)
@@ -87,7 +92,7 @@ def _best_dense(work: Workload, query: Tensor, keys: Tensor, values: Tensor) -> 
                 continue
             require_close(str(form), output, expected, _TOLERANCE)
             timer = _dense_timer(work, form, query)
-            times[form] = min(timer(), timer())
+            times[form] = min(timer() for _ in range(3))
     return min(times, key=times.__getitem__)
 
 

@@ -1,6 +1,5 @@
 """What can be known of the GPU kernels without a GPU: their sm_90 machine code, and the host's time to launch them."""
 
-import copy
 import json
 import statistics
 import time
@@ -15,26 +14,29 @@ from tq_hf.internals import PAGE, Attention, operations
 from ..errors import UserError
 from ..report.table import aligned
 from .meters import seconds
-from .shapes import BITS, llama_8b, random_tokens, step
+from .shapes import BITS, filled, llama_8b, random_tokens, step
 
 _WARP = 32
 _ROUNDS = 15
+_HOST_TOKENS = (1024, 32768)
 
 
-def _host_seconds(filled: Any, compiler: Any) -> float:
-    """Of an uncompiled layer step, up to the CUDA driver. A round covers a page, so it grows the tail and packs."""
-    new = random_tokens(llama_8b(1), (1, 1), dtype=torch.bfloat16)
+def _host_microseconds(bits: float, tokens: int, compiler: Any) -> int:
+    """Of an uncompiled layer step, up to the CUDA driver. Each round covers a page, so it also packs one."""
+    config = llama_8b(1)
+    cache: Any = filled(f"turboquant:{bits}", config, *random_tokens(config, (1, tokens), dtype=torch.bfloat16))
+    cache.layers[0].backend = compiler
+    new = random_tokens(config, (1, 1), dtype=torch.bfloat16)
 
-    def one_round() -> float:
-        cache = copy.deepcopy(filled)
-        cache.layers[0].backend, cache.layers[0].is_fitted = compiler, True
-        return seconds(lambda: (step(cache, *new), compiler.started.clear()), PAGE)
+    def one_step() -> None:
+        step(cache, *new)
+        compiler.started.clear()
 
-    return statistics.median(one_round() for _ in range(_ROUNDS))
+    return round(1e6 * statistics.median(seconds(one_step, PAGE) for _ in range(_ROUNDS)))
 
 
 @torch.no_grad()
-def count(bits: float, capability: int = 90, times_host: bool = False) -> dict[str, Any]:
+def count(bits: float, capability: int = 90, host_tokens: tuple[int, ...] = ()) -> dict[str, Any]:
     try:
         import triton
 
@@ -58,7 +60,7 @@ def count(bits: float, capability: int = 90, times_host: bool = False) -> dict[s
         "registers": code.registers,
         "spilled_bytes": code.spilled_bytes,
         "compile_seconds": round(compile_seconds, 1),
-        "host_microseconds": round(1e6 * _host_seconds(cache, compiler)) if times_host else None,
+        **{f"host_microseconds_at_{tokens}": _host_microseconds(bits, tokens, compiler) for tokens in host_tokens},
         "triton": triton.__version__,
         "loop": dict(code.longest_loop.most_common()),
     }
@@ -70,7 +72,7 @@ def run_static(out: Path) -> None:
         "Proxies, in Llama-3.1-8B's shapes: the decode kernel's inner loop in sm_90 code, and a step's host time.",
         flush=True,
     )
-    rows = [count(bits, times_host=True) for bits in BITS]
+    rows = [count(bits, host_tokens=_HOST_TOKENS) for bits in BITS]
     names = [name for name in rows[0] if name != "loop"]
     print(aligned([[name.replace("_", " ") for name in names], *([str(row[name]) for name in names] for row in rows)]))
     (out / "bench-static.json").write_text(json.dumps({"proxy": "sm_90", "kernels": rows}, indent=1), encoding="utf-8")
