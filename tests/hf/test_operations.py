@@ -191,17 +191,18 @@ def test_no_window_is_smaller_and_inexact():
     assert 0 < relative_error(cache.layers[0].keys[:, :, -1], keys[:, :, -1]) < 2 * USUAL
 
 
-@pytest.mark.parametrize(("length", "most_resizes"), [(1088, 10), (17472, 1)])
+@pytest.mark.parametrize(("length", "most_resizes"), [(1088, 9), (17472, 0)])
 def test_the_tail_is_resized_seldom_and_its_spare_room_is_small(length, most_resizes):
     keys, values = torch.randn(2, 1, 1, length, 64).bfloat16()
     cache, sizes = filled(keys, values, bits=8), []
     layer = cache.layers[0]
-    for _ in range(130):
+    for _ in range(256):
         sizes.append(layer.store.tail_slots)
         feed(cache, keys[:, :, :1], values[:, :, :1])
         spare = layer.store.rows.exact[:, : layer.store.tail_slots - (layer.length - layer.packed)]
         assert spare.shape[1] <= 16 or spare.nbytes <= layer.store.pool.pages.nbytes / 64
-    assert sum(before != after for before, after in itertools.pairwise(sizes)) <= most_resizes
+    second_page = sizes[128:]
+    assert sum(before != after for before, after in itertools.pairwise(second_page)) <= most_resizes
 
 
 def test_another_batch_size_or_model_is_named():

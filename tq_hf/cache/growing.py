@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tq_kernels import operations
 from tq_kernels.calls import Observed
-from tq_kernels.format import KEYS, PAGE, VALUES, page_count
+from tq_kernels.format import KEYS, PAGE, VALUES, page_count, round_up
 from tq_kernels.pool import grown_capacity
 from tq_kernels.store import Count, Store
 
@@ -20,7 +20,7 @@ _SPARE_SHARE = 1 / 64  # of the pages' bytes
 
 
 def _spare_slots(store: Store) -> int:
-    """What the tail may have beyond its tokens. Resizing it takes several steps' time, so a long layer never does."""
+    """What the tail may have beyond its tokens. Resizing it takes several steps' time, so a long layer soon stops."""
     slot_bytes = store.rows.exact[:, :1].nbytes
     return max(_FEWEST_SPARE_SLOTS, int(_SPARE_SHARE * store.pool.pages.nbytes / max(1, slot_bytes)))
 
@@ -59,7 +59,7 @@ class GrowingLayer(PackedLayer):
             dtype = torch.promote_types(dtype, torch.promote_types(keys.dtype, values.dtype))
         needed = in_tail + keys.shape[2]
         if needed > store.tail_slots or dtype != store.dtype:
-            roomy = min(needed + _spare_slots(store), store.policy.window + store.policy.granule)
+            roomy = min(round_up(needed, _spare_slots(store)), store.policy.window + store.policy.granule)
             store = self.store = editing.with_tail(store, max(needed, roomy) if in_tail else needed, dtype)
         operations.append(self.backend, store, keys, values)
         self.length += keys.shape[2]
