@@ -1,6 +1,7 @@
 """Each back end against float64 attention over the decoded cache. Triton runs on a GPU, or else in its interpreter."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -109,11 +110,14 @@ def test_long_context_with_several_pages_a_split(backend):
     check(backend, build(backend, 16, 2500, window=0, sinks=40), 3 * torch.randn(1, 2, 1, 16))
 
 
-def test_numba_splits_the_context_among_threads(monkeypatch):
-    layer = build("numba", 64, 1500)
+@pytest.mark.parametrize(("length", "threads"), [(300, 1), (2500, 5)])
+def test_numba_splits_only_a_long_context_among_threads(length, threads, monkeypatch):
+    layer, run = build("numba", 64, length), mock.Mock(wraps=numba_backend.attend.run)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
     monkeypatch.setattr(torch, "set_num_threads", lambda threads: None)
-    check("numba", layer, torch.randn(1, 4, 1, 64), torch.rand(1, 1500) > 0.3)
+    monkeypatch.setattr(numba_backend.attend, "run", run)
+    check("numba", layer, torch.randn(1, 4, 1, 64), torch.rand(1, length) > 0.3)
+    run.assert_called_once_with(mock.ANY, threads)
 
 
 def test_a_cpu_without_avx2_attends_in_floats(monkeypatch):

@@ -143,8 +143,9 @@ def attend(
         return None
     if query_heads != heads and heads != 1 and not enable_gqa:
         return None
-    if torch.is_autocast_enabled(key.place.type):
-        query = query.to(torch.get_autocast_dtype(key.place.type))
+    device_type = "cpu" if query.is_cpu else key.place.type  # reading `type` takes microseconds
+    if torch.is_autocast_enabled(device_type):
+        query = query.to(torch.get_autocast_dtype(device_type))
         if attn_mask is not None and attn_mask.is_floating_point():
             attn_mask = attn_mask.to(query.dtype)
     if attn_mask is not None:

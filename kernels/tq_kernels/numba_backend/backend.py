@@ -23,6 +23,8 @@ from .memory import to_bytes, with_addresses
 from .pack import PackCall, pack
 from .views import batch_view, store_view, tensor_view
 
+_FEWEST_SHARED_PRODUCTS = 1 << 20  # multiply-adds; for fewer, waking the threads costs more than it saves
+
 
 def _shares(tasks: int, pages: int, threads: int) -> int:
     """Enough shares of a row's pages for the tasks to divide evenly among the threads, unless too short to pay."""
@@ -83,12 +85,13 @@ class NumbaBackend(Backend):
 
     def attender(self, store: Store, query: Tensor, attention: Attention, spans: Spans | None) -> Attender:
         batch, query_heads, tokens, _ = query.shape
-        threads = torch.get_num_threads()
+        products_a_query = (store.table_width * PAGE + store.tail_slots) * (store.key_dim + store.value_dim)
+        is_shared = batch * query_heads * tokens * products_a_query >= _FEWEST_SHARED_PRODUCTS
         queries = query_heads // store.heads * (spans.longest if spans else tokens)
         query_blocks = divide_up(queries, MOST_QUERIES)
         lanes = divide_up(queries, query_blocks)
         tasks = (len(spans.rows) if spans else batch) * store.heads * query_blocks
-        splits = _shares(tasks, store.table_width, threads)
+        splits = _shares(tasks, store.table_width, torch.get_num_threads()) if is_shared else 1
         output_shape = (batch, query_heads, tokens, store.value_dim)
         partial_size = batch * query_heads * tokens * splits * (2 + store.value_dim)
         call = AttendCall(
@@ -127,7 +130,7 @@ class NumbaBackend(Backend):
                 partial=partial.data_ptr(),
                 output=output.data_ptr(),
             )
-            attend.run(arguments, torch.get_num_threads())
+            attend.run(arguments, torch.get_num_threads() if is_shared else 1)
             return output if query.dtype == torch.float32 else output.to(query.dtype)
 
         return run
