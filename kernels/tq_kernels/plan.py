@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from .format import KEYS, PAGE, VALUES, Codec, Fit, Segment, round_up
 
-_TABLE_ALIGNMENT = 16  # in floats
+TABLE_ALIGNMENT = 16  # in floats
 
 
 class Entry(NamedTuple):
@@ -57,7 +57,7 @@ class Plan:
         # The constants are one rotation for each kind of codec, and then each codec's levels.
         rotation_sizes = {codec.rotation_kind: codec.coords * codec.dim for codec in codecs}
         level_sizes = [len(codec.segments) * codec.level_count for codec in codecs]
-        sizes = [round_up(size, _TABLE_ALIGNMENT) for size in (*rotation_sizes.values(), *level_sizes)]
+        sizes = [round_up(size, TABLE_ALIGNMENT) for size in (*rotation_sizes.values(), *level_sizes)]
         *offsets, self.constant_count = itertools.accumulate(sizes, initial=0)
         kinds = list(rotation_sizes)
         self.rotation_offsets = [offsets[kinds.index(codec.rotation_kind)] for codec in codecs]

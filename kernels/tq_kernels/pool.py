@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .format import PAGE, Codec, Tables
-from .plan import Entry, Plan
+from .format import PAGE, Codec, Tables, round_up
+from .plan import TABLE_ALIGNMENT, Entry, Plan
 from .tensors import send_by_value
 
 
@@ -26,16 +26,28 @@ class Codebook:
     @classmethod
     def of(cls, plan: Plan, tables: Sequence[Tables], device: torch.device) -> "Codebook":
         """`tables` goes with plan.codecs."""
-        codebook = cls.sharing(plan, torch.zeros(plan.constant_count, dtype=torch.float32, device=device))
+        codebook = cls.over(plan, torch.zeros(plan.constant_count, dtype=torch.float32, device=device))
         for codec, own in zip(plan.codecs, tables, strict=True):
             codebook.tables(codec).levels.copy_(own.levels)
             codebook.tables(codec).rotation.copy_(own.rotation)
         return codebook
 
     @classmethod
-    def sharing(cls, plan: Plan, constants: Tensor) -> "Codebook":
+    def over(cls, plan: Plan, constants: Tensor) -> "Codebook":
+        """It shares these constants."""
         entries = torch.frombuffer(plan.entry_bytes(), dtype=torch.int32).to(constants.device, copy=True)
         return cls(plan, constants, entries.view(len(plan.blocks), plan.most_segments, len(Entry._fields)))
+
+    @classmethod
+    def sharing(cls, plan: Plan, constants: Tensor) -> "Codebook":
+        """Only older pickles call this, by name. Their constants are each codec's own rotation and then its levels."""
+        tables, start = [], 0
+        for codec in plan.codecs:
+            rotation = constants.narrow(0, start, codec.coords * codec.dim)
+            levels = constants.narrow(0, start + len(rotation), len(codec.segments) * codec.level_count)
+            tables.append(Tables(levels.view(len(codec.segments), -1), rotation.view(codec.coords, codec.dim)))
+            start += round_up(len(rotation) + len(levels), TABLE_ALIGNMENT)
+        return cls.of(plan, tables, constants.device)
 
     def tables(self, codec: Codec) -> Tables:
         number = self.plan.codecs.index(codec)
@@ -45,9 +57,6 @@ class Codebook:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Codebook":
         return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Codebook.sharing, (self.plan, self.constants)
 
 
 send_by_value(Codebook)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import stat
 
 import pytest
@@ -65,6 +66,17 @@ def test_released_files_open(name):
     assert torch.equal(cache.layers[1].values, values.half())
     feed(cache, keys, values)
     assert relative_error(cache.layers[0].keys, keys.repeat(1, 1, 2, 1)) < 0.08
+
+
+def test_a_pickle_with_the_earlier_layout_of_constants_is_converted():
+    cache = pickle.loads((FIXTURES / "cache-with-unshared-rotations.pickle").read_bytes())
+    keys, values = waves(2, 1, 1, 200, 32).half()
+    assert relative_error(cache.layers[0].keys, keys) == pytest.approx(0.281, abs=0.001)
+    assert relative_error(cache.layers[0].values, values) == pytest.approx(0.269, abs=0.001)
+    fresh = filled(keys, values, bits=3.5)
+    for one in (cache, fresh):
+        feed(one, keys, values)
+    assert relative_error(cache.layers[0].values, fresh.layers[0].values) < 0.01
 
 
 def rewrite(path, change):

@@ -38,7 +38,7 @@ class Settings:
     def _new_codebook(self, plan: Plan, device: torch.device, known: dict[Codec, Tables]) -> Codebook:
         for (other_plan, other_device), other in self.codebooks.items():
             if (other_plan.codecs, other_device) == (plan.codecs, device):
-                return Codebook.sharing(plan, other.constants)
+                return Codebook.over(plan, other.constants)
             if other_device.type != "meta":
                 known |= {codec: other.tables(codec) for codec in other_plan.codecs}
         tables = [known[codec] if codec in known else build_tables(codec, self.options.seed) for codec in plan.codecs]
