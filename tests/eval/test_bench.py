@@ -39,7 +39,7 @@ main(["bench", "--quick", "--out", sys.argv[1]])
 def test_the_proxies_need_no_gpu(tmp_path):
     run_python("-m", "tq_eval", "bench", "--static", "--out", tmp_path)
     (path,) = tmp_path.glob("*.json")
-    rows = json.loads(path.read_text())
+    rows = json.loads(path.read_text())["kernels"]
     assert [row["bits"] for row in rows] == [4, 3.5, 2.5]
     assert all(row["tensor_core_instructions"] and row["host_microseconds_at_32768"] for row in rows)
 
