@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 
 from helpers import FIXTURES, TRITON, device_for, feed, llama_config, relative_error, tiny_model, using, waves
 from tq_hf import Profile, TurboQuantCache
+from tq_kernels.format import KEYS, Fit
 
 
 class Bytes:
@@ -115,6 +116,8 @@ def test_only_the_top_tier_keeps_unbiased_keys(model, profile):
     kept = (cache.layers[0].keys * keys)[0, :, coded].sum((1, 2)) / keys[0, :, coded].square().sum((1, 2))
     assert kept[tiers == tiers.max()].min() > 0.99
     assert kept[tiers == 0].max() < 0.95
+    fits = [codec.segments[0].fit for codec in cache.layers[0].store.plan.head_codecs(KEYS)]
+    assert [fit is Fit.UNBIASED for fit in fits] == (tiers == tiers.max()).tolist()
 
 
 def test_a_skipped_layers_bits_are_not_spent_elsewhere(model, profile):
