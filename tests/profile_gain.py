@@ -16,7 +16,7 @@ from tq_eval.profiling import gain_table, losses, passage_length
 from tq_hf import Profile
 from tq_kernels.format import PAGE
 
-PASSAGES = 3  # of each kind
+PASSAGES = 6  # of each kind
 CITIES = ("Lisbon", "Oslo", "Cairo", "Lima", "Hanoi", "Quito", "Perth", "Dakar", "Riga", "Osaka", "Tunis", "Bern")
 
 
