@@ -4,23 +4,31 @@ OLDEST := .venv/oldest-transformers
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 IN_CHECKOUT := PYTHONPATH=.:kernels:eval
 PYTEST := pytest -q -n auto --maxprocesses 4 --dist worksteal
+ON_MOCK_GPU := $(IN_VENV) TRITON_INTERPRET=0 $(PYTEST) tests/mock_gpu
 # Without plugins: the newer huggingface_hub registers one that the older lacks.
 ON_OLDEST := $(IN_VENV) PYTHONPATH="$(CURDIR)/$(OLDEST)" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin \
 	tests/hf tests/eval/test_baselines.py tests/eval/test_bench.py
 
-.PHONY: demo test test-slow lint gpu-check gpu-tests gpu-bench has-gpu
+.PHONY: demo test test-slow test-kernels lint gpu-check gpu-tests gpu-bench has-gpu
 
 demo: .venv/library
 	.venv/bin/tq-eval demo
 
 test: .venv/everything $(OLDEST)
-	$(IN_VENV) $(PYTEST) -m "not slow"
+	$(IN_VENV) $(PYTEST) -m "not slow" --ignore tests/mock_gpu
+	$(ON_MOCK_GPU) -m "not slow"
 	$(ON_OLDEST) -m "not slow" --ignore tests/hf/test_processes.py
 
 test-slow: .venv/everything $(OLDEST)
-	$(IN_VENV) $(PYTEST) -m slow
+	$(IN_VENV) $(PYTEST) -m slow --ignore tests/mock_gpu
+	$(ON_MOCK_GPU) -m slow
 	$(ON_OLDEST) -k "slow or test_processes"
 	.venv/bin/python tests/sweep.py
+
+test-kernels: .venv/everything
+	$(IN_VENV) $(PYTEST) tests/kernels
+	$(ON_MOCK_GPU)
+	.venv/bin/python tests/modelled_cycles.py
 
 lint: .venv/everything
 	.venv/bin/ruff check .

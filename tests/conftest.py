@@ -5,7 +5,7 @@ import pytest
 import torch
 
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is first imported
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

@@ -5,7 +5,7 @@ import torch
 from helpers import device_for
 from tq_hf.recipes.options import Options
 from tq_hf.recipes.tables import build_tables
-from tq_kernels import operations, reading
+from tq_kernels import operations
 from tq_kernels.calls import Observed, Spans
 from tq_kernels.format import KEYS, VALUES
 from tq_kernels.plan import plan_of
@@ -47,7 +47,7 @@ def ragged(store, tokens_by_row):
 def held(store, row=None):
     """Keys and values as the reference decodes them."""
     length = int(store.count(Count.LENGTH)[row or 0])
-    sides = [reading.read(select_backend("torch", store.device), store, side, 0, length) for side in (KEYS, VALUES)]
+    sides = [operations.read(select_backend("torch", store.device), store, side, 0, length) for side in (KEYS, VALUES)]
     return [side if row is None else side[row : row + 1] for side in sides]
 
 

@@ -3,6 +3,9 @@
 import ast
 import graphlib
 import importlib.util
+import re
+
+import pytest
 
 from helpers import ROOT
 
@@ -30,6 +33,19 @@ def imports():
 def test_there_is_no_import_circle():
     order = list(graphlib.TopologicalSorter(imports()).static_order())
     assert order.index("tq_kernels.store") < order.index("tq_hf.cache.cache")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "owner"),
+    [
+        (r"\b(torch|Tensor)(\.\w+)*\._[A-Za-z]|\._version\b|\._cdata\b", "torch_private.py"),
+        (r"\bnumba\.(core|np|misc|_\w+)\b", "numba_backend/private.py"),
+        (r"\btriton\.(runtime|compiler|backends|_[a-z]\w*)\b", "triton_backend/private.py"),
+    ],
+)
+def test_one_module_uses_each_librarys_private_parts(pattern, owner):
+    users = [file for package in PACKAGES for file in package.rglob("*.py") if re.search(pattern, file.read_text())]
+    assert users == [PACKAGES[1] / owner]
 
 
 def test_the_harness_reaches_the_library_only_through_its_interface():

@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from torch import Tensor
 from torch.nn import Module
 
+from tq_kernels.torch_private import storage_identity
+
 
 def held_bytes(root: object) -> int:
     """The whole storage of every tensor reachable through attributes and containers, each counted once."""
     storages = {}
     for tensor in tensors(root):
         storage = tensor.untyped_storage()
-        storages[tensor.device, storage._cdata if tensor.is_meta else storage.data_ptr()] = storage
+        storages[tensor.device, storage_identity(storage) if tensor.is_meta else storage.data_ptr()] = storage
     return sum(storage.nbytes() for storage in storages.values())
 
 

@@ -3,54 +3,69 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
-from .calls import Attention, Observed, Spans
+from .calls import Attention, Observed, Part, Spans
 from .format import PAGE, Codec
+from .plan import Plan
 from .pool import Blocks, Pool
 from .store import Store
 
-# An operation that is ready for one store, and for tensors of one shape, layout and dtype. The store keeps it for the
-# next step, so it must hold on to neither the store nor those tensors.
-Appender = Callable[[Store, Tensor, Tensor], None]  # keys and values
-Attender = Callable[[Store, Tensor, Attention], Tensor]  # only the mask's tensor and start, and sink logits, may change
+# An operation that is ready for one store, and for tensors and spans of one shape, layout and dtype. The store keeps it
+# for the next step, so it must hold on to neither the store nor those tensors.
+Appender = Callable[[Store, Tensor, Tensor, Spans | None], None]  # keys and values
+Packer = Callable[[Store, Observed, Spans | None], None]
+Attender = Callable[[Store, Tensor, Attention, Spans | None], Tensor]
 
 
 class Backend(ABC):
     name: str
+    is_compiled = True  # whether its operations are kernels built on this machine, which wait for nothing on the host
+    why_unfused: str | None = None  # why it has no `attender` on this device
 
-    def try_out(self, device: torch.device) -> None:  # noqa: B027 (most back ends have nothing to try)
-        """Raise if this machine lacks something that the back end needs."""
+    def __init__(self) -> None:
+        self.unfused_plans: set[Plan] = set()  # those whose attention kernel failed its self-check
 
     def fuses(self, store: Store) -> bool:
-        """Whether the operations are kernels that read the codes, and wait for nothing on the host."""
-        return True
+        """Whether attention reads this store's codes, or else needs them decoded."""
+        return self.why_unfused is None and store.plan not in self.unfused_plans
 
     @abstractmethod
     def appender(self, store: Store, keys: Tensor, values: Tensor, spans: Spans | None) -> Appender:
         """To copy new tokens, already in the store's dtype, into their rows' tails."""
 
     @abstractmethod
-    def pack(self, store: Store, observed: Observed, spans: Spans | None) -> None:
-        """Move the tokens that are due from each row's tail into its pages, fitting its basis the first time."""
+    def packer(self, store: Store, observed: Observed, spans: Spans | None) -> Packer:
+        """To move the tokens that are due from each row's tail into its pages, fitting its basis the first time."""
 
-    @abstractmethod
     def attender(self, store: Store, query: Tensor, attention: Attention, spans: Spans | None) -> Attender:
-        """For softmax attention [batch, query heads, queries, value dim], contiguous and in the query's dtype."""
+        """For softmax attention [batch, query heads, queries, value dim], contiguous and in the query's dtype.
+
+        Of the `attention`, only the mask's tensor and start, the sink logits and the lengths may change.
+        """
+        raise NotImplementedError(self.why_unfused)
 
     @abstractmethod
-    def decode(self, blocks: Blocks, codec: Codec, levels: Tensor) -> Tensor:
+    def decode(self, store: Store, part: Part) -> Tensor:
+        """Contiguous [rows, heads, positions, dim] in the store's dtype, with zeros past a row's length.
+
+        Exact tokens come back bit for bit.
+        """
+
+    # For pools whose pages are one block each, outside any store.
+
+    @abstractmethod
+    def unpack(self, blocks: Blocks, codec: Codec, levels: Tensor) -> Tensor:
         """Float32 coords [blocks, PAGE, coords] of blocks with one leading axis."""
 
     @abstractmethod
     def encode(self, pool: Pool, segment: int, start: int, coords: Tensor) -> None:
-        """In a pool whose pages are one block each, code float32 coords [channels, tokens] from token `start` on."""
+        """Code float32 coords [channels, tokens] from token `start` on."""
 
     def score(self, pool: Pool, folded: Tensor) -> Tensor:
-        """In such a pool, the products [queries, tokens] of folded [queries, coords] with every token's coords."""
+        """The products [queries, tokens] of folded [queries, coords] with every token's coords."""
         codec = pool.codebook.plan.codec(0)
-        return folded @ self.decode(pool.block(0), codec, pool.codebook.tables(codec).levels).flatten(0, 1).T
+        return folded @ self.unpack(pool.block(0), codec, pool.codebook.tables(codec).levels).flatten(0, 1).T
 
     def pages_to_score(self, folded: Tensor) -> int:
         """How many pages one call of `score` should take, for its float32 temporaries to stay small."""

@@ -10,7 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .store import UNLIMITED
+from .format import PAGE
+from .store import UNLIMITED, Store
+from .tensors import sent_to
 
 
 class Span(NamedTuple):
@@ -26,6 +28,7 @@ class Spans:
     """A ragged batch: the rows' new tokens lie end to end along the token axis.
 
     table: int32 [spans, fields of a Span]
+    form:  what a prepared call depends on; which rows they are is not part of it
     """
 
     def __init__(self, rows: Sequence[int], tokens: Sequence[int], device: torch.device) -> None:
@@ -34,12 +37,22 @@ class Spans:
         self.rows, self.tokens = list(rows), list(tokens)
         firsts = itertools.accumulate(tokens, initial=0)
         self.spans = [Span(row, 0, first, count) for row, first, count in zip(rows, firsts, tokens, strict=False)]
-        self.table = torch.tensor(self.spans, dtype=torch.int32, device=device)
+        self.table = sent_to(device, self.spans, torch.int32)
         self.last_row, self.longest, self.total = max(rows), max(tokens), sum(tokens)
+        self.form = (len(rows), self.longest, self.total, self.table.device)
 
 
 def spans_of(spans: Spans | None, rows: int, tokens: int) -> list[Span]:
     return spans.spans if spans else [Span(row, row, 0, tokens) for row in range(rows)]
+
+
+class Part(NamedTuple):
+    """What to decode of a store."""
+
+    side: int
+    rows: range
+    heads: range
+    positions: range
 
 
 class Attention(NamedTuple):
@@ -51,6 +64,7 @@ class Attention(NamedTuple):
     lookback:    only this many of the row's newest tokens are visible
     softcap:     logits become softcap · tanh(logit / softcap) before the mask; 0 for none
     sink_logits: float32 [query heads], each an extra logit that takes weight and has no value
+    lengths:     where the host knows them, each span's length, or with no spans the one that all rows have
     """
 
     scale: float
@@ -60,6 +74,14 @@ class Attention(NamedTuple):
     lookback: int = UNLIMITED
     softcap: float = 0.0
     sink_logits: Tensor | None = None
+    lengths: Sequence[int] = ()
+
+
+def most_pages(store: Store, attention: Attention, spans: Spans | None) -> int:
+    """A bound on each row's pages that seldom changes. A server's page table is as wide as the model's context."""
+    if spans is None or not attention.lengths:
+        return store.table_width
+    return min(store.table_width, 1 << (max(attention.lengths) // PAGE).bit_length())
 
 
 class Observed(NamedTuple):

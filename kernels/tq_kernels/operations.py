@@ -1,6 +1,6 @@
-"""The three operations on a store. Each checks its arguments, since the kernels check nothing.
+"""The operations on a store. Each checks its arguments, since the kernels check nothing.
 
-A decode step has the same form as the one before it, so `append` and `attend` then skip the checks and the planning.
+A decode step has the same form as the one before it, so it skips the checks and the planning.
 """
 
 import functools
@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backend import Appender, Attender, Backend
-from .calls import Attention, Observed, Spans
+from . import self_check
+from .backend import Appender, Attender, Backend, Packer
+from .calls import Attention, Observed, Part, Spans, most_pages
+from .decoded_attention import attend_decoded
 from .store import EXACT_DTYPES, UNLIMITED, Store
-from .tensors import has_unit_stride, with_unit_stride
-from .torch_backend.attend import attend_in_chunks
+from .tensors import has_unit_stride, plain_tensors, with_unit_stride
 
 MOST_FUSED_TOKENS = 32  # a row; for more, decoding each page once is less work than unpacking it for every few queries
 
@@ -23,16 +24,24 @@ def append(backend: Backend, store: Store, keys: Tensor, values: Tensor, spans: 
     if keys.dtype != store.dtype or values.dtype != store.dtype:
         _check_tokens("keys", keys, store, store.key_dim, spans)
         keys, values = keys.to(store.dtype), values.to(store.dtype)
-    form = (backend, spans, _form(keys), _form(values))
+    form = (backend, _spans_form(spans, store), _form(keys), _form(values))
     latest_form, run = store.latest_append
     if form != latest_form:
         run = _appender(backend, store, keys, values, spans)
         store.latest_append = (form, run)
-    run(store, keys, values)
+    run(store, keys, values, spans)
 
 
 def _form(tokens: Tensor) -> tuple[Any, ...]:
     return tokens.shape, tokens.stride(), tokens.dtype, tokens.device
+
+
+def _spans_form(spans: Spans | None, store: Store) -> tuple[Any, ...] | None:
+    if spans is None:
+        return None
+    if spans.last_row >= store.row_count:
+        raise ValueError(f"The spans name row {spans.last_row}, but the store has {store.row_count} rows.")
+    return spans.form
 
 
 def _appender(backend: Backend, store: Store, keys: Tensor, values: Tensor, spans: Spans | None) -> Appender:
@@ -44,45 +53,58 @@ def _appender(backend: Backend, store: Store, keys: Tensor, values: Tensor, span
         )
     _check_device("values", values, store)
     if not keys.numel():
-        return lambda store, keys, values: None
+        return lambda store, keys, values, spans: None
     if not has_unit_stride(keys) or not has_unit_stride(values):
-        return lambda store, keys, values: append(backend, store, keys.contiguous(), values.contiguous(), spans)
+        return lambda store, keys, values, spans: append(backend, store, keys.contiguous(), values.contiguous(), spans)
     return backend.appender(store, keys, values, spans)
 
 
 def pack(backend: Backend, store: Store, observed: Observed, spans: Spans | None = None) -> None:
     """Pack the tokens that are due in each row. A row whose page table has no room is marked as overflowed."""
     query, real = observed.query, observed.real
-    if query is not None:
-        _check_tokens("The query", query, store, store.key_dim, spans)
-        query = with_unit_stride(query)
-    elif spans is not None:
-        _check_spans(spans, store)
+    if query is not None and not has_unit_stride(query):
+        observed = observed._replace(query=(query := query.contiguous()))
     if real is not None:
         if spans is not None or real.dtype != torch.bool or real.dim() != 2 or not real.shape[1]:
             raise ValueError(f"`real` is bool [batch, columns] with no spans, not {real.dtype} {tuple(real.shape)}.")
         _check_device("`real`", real, store)
-        real = with_unit_stride(real).expand(store.row_count, -1)
-    if store.row_count:
-        backend.pack(store, observed._replace(query=query, real=real), spans)
+        observed = observed._replace(real=with_unit_stride(real).expand(store.row_count, -1))
+    form = (backend, _spans_form(spans, store), None if query is None else _form(query), observed.scale)
+    latest_form, run = store.latest_pack
+    if form != latest_form:
+        run = _packer(backend, store, observed, spans)
+        store.latest_pack = (form, run)
+    run(store, observed, spans)
+
+
+def _packer(backend: Backend, store: Store, observed: Observed, spans: Spans | None) -> Packer:
+    if observed.query is not None:
+        _check_tokens("The query", observed.query, store, store.key_dim, spans)
+    elif spans is not None:
+        _check_device("The spans", spans.table, store)
+    if not store.row_count:
+        return lambda store, observed, spans: None
+    return backend.packer(store, observed, spans)
 
 
 def attend(backend: Backend, store: Store, query: Tensor, attention: Attention, spans: Spans | None = None) -> Tensor:
     """Softmax attention [batch, query heads, queries, value dim] over each row's tokens, in the query's dtype."""
-    scale, causal, lookback, softcap = attention.scale, attention.causal, attention.lookback, attention.softcap
-    form = (backend, spans, _form(query), attention.mask is None, scale, causal, lookback, softcap)
+    scale, mask, mask_start, causal, lookback, softcap, sink_logits, _ = attention
+    if mask is not None:
+        attention = attention._replace(mask=_checked_mask(mask, mask_start, query, store, spans))
+    if sink_logits is not None:
+        if sink_logits.shape != query.shape[1:2]:
+            raise ValueError(f"There are {query.shape[1]} query heads but {len(sink_logits)} sink logits.")
+        _check_device("The sink logits", sink_logits, store)
+        attention = attention._replace(sink_logits=sink_logits.detach().float().contiguous())
+    mask_dtype, has_sinks = None if mask is None else mask.dtype, sink_logits is not None
+    spans_form = None if spans is None else (_spans_form(spans, store), most_pages(store, attention, spans))
+    form = (backend, spans_form, _form(query), mask_dtype, has_sinks, scale, causal, lookback, softcap)
     latest_form, run = store.latest_attend
     if form != latest_form:
         run = _attender(backend, store, query, attention, spans)
         store.latest_attend = (form, run)
-    if attention.mask is not None:
-        attention = attention._replace(mask=_checked_mask(attention.mask, attention.mask_start, query, store, spans))
-    if attention.sink_logits is not None:
-        if attention.sink_logits.shape != query.shape[1:2]:
-            raise ValueError(f"There are {query.shape[1]} query heads but {len(attention.sink_logits)} sink logits.")
-        _check_device("The sink logits", attention.sink_logits, store)
-        attention = attention._replace(sink_logits=attention.sink_logits.detach().float().contiguous())
-    return run(store, query, attention)
+    return run(store, query, attention, spans)
 
 
 def _attender(backend: Backend, store: Store, query: Tensor, attention: Attention, spans: Spans | None) -> Attender:
@@ -90,17 +112,26 @@ def _attender(backend: Backend, store: Store, query: Tensor, attention: Attentio
     if not 0 <= attention.lookback <= UNLIMITED or attention.softcap < 0:
         raise ValueError("lookback and softcap cannot be negative.")
     if not query.numel():
-        return lambda store, query, attention: query.new_empty((*query.shape[:3], store.value_dim))
-    if spans is None and is_long(store, query):
-        return functools.partial(attend_in_chunks, backend, spans=None)
+        return lambda store, query, attention, spans: query.new_empty((*query.shape[:3], store.value_dim))
     if not has_unit_stride(query):
-        return lambda store, query, attention: attend(backend, store, query.contiguous(), attention, spans)
-    return backend.attender(store, query, attention, spans)
+        return lambda store, query, attention, spans: attend(backend, store, query.contiguous(), attention, spans)
+    if not is_long(store, query, spans) and self_check.fuses(
+        backend, store, query, attention, ragged=spans is not None
+    ):
+        return backend.attender(store, query, attention, spans)
+    return functools.partial(attend_decoded, backend)
 
 
-def is_long(store: Store, query: Tensor) -> bool:
+def is_long(store: Store, query: Tensor, spans: Spans | None = None) -> bool:
     """Whether `attend` decodes pages for this query. One token's heads may come folded into the token axis."""
-    return query.shape[2] > MOST_FUSED_TOKENS and query.shape[1] * query.shape[2] > 4 * MOST_FUSED_TOKENS * store.heads
+    tokens = query.shape[2] if spans is None else spans.longest
+    return tokens > MOST_FUSED_TOKENS and query.shape[1] * tokens > 4 * MOST_FUSED_TOKENS * store.heads
+
+
+def read(backend: Backend, store: Store, side: int, start: int, stop: int) -> Tensor:
+    """Positions start to stop - 1 as a new [rows, heads, tokens, dim] tensor, with zeros past a row's length."""
+    with plain_tensors(store.device):
+        return backend.decode(store, Part(side, range(store.row_count), range(store.heads), range(start, stop)))
 
 
 def _checked_mask(mask: Tensor, start: int, query: Tensor, store: Store, spans: Spans | None) -> Tensor:
@@ -123,15 +154,9 @@ def _check_tokens(name: str, tokens: Tensor, store: Store, dim: int, spans: Span
         raise ValueError(f"{name} must be float32, bfloat16, float16 or float64, not {tokens.dtype}.")
     _check_device(name, tokens, store)
     if spans is not None:
-        _check_spans(spans, store)
+        _check_device("The spans", spans.table, store)
         if shape[2] != spans.total:
             raise ValueError(f"The spans have {spans.total} tokens, but {name.lower()} has {shape[2]}.")
-
-
-def _check_spans(spans: Spans, store: Store) -> None:
-    _check_device("The spans", spans.table, store)
-    if spans.last_row >= store.row_count:
-        raise ValueError(f"The spans name row {spans.last_row}, but the store has {store.row_count} rows.")
 
 
 def _check_device(name: str, tensor: Tensor, store: Store) -> None:

@@ -4,12 +4,14 @@ import functools
 import itertools
 import json
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from .format import KEYS, PAGE, VALUES, Codec, Fit, Segment, round_up
+from .once import once
 
 TABLE_ALIGNMENT = 16  # in floats
+Tiers = tuple[tuple[int, int], ...]  # pairs of key and value codec numbers
 
 
 class Entry(NamedTuple):
@@ -45,13 +47,17 @@ class Plan:
 
     codecs: every codec that the owner uses; plans with the same ones share their constants
     blocks: the number of each block's codec
+    tiers:  the tiers that some head has
+    model_tiers: those and the other layers', so that one GPU kernel serves the whole model
 
     Make one with `plan_of`: equal plans are then one object, which is quick to hash.
     """
 
-    def __init__(self, codecs: tuple[Codec, ...], blocks: tuple[int, ...]) -> None:
+    def __init__(self, codecs: tuple[Codec, ...], blocks: tuple[int, ...], known_tiers: Tiers) -> None:
         self.codecs = codecs
         self.blocks = blocks
+        self.tiers: Tiers = tuple(sorted(set(zip(blocks[KEYS::2], blocks[VALUES::2], strict=False))))
+        self.model_tiers: Tiers = tuple(sorted({*self.tiers, *known_tiers}))
         block_sizes = [codecs[number].block_words for number in blocks]
         *self.block_offsets, self.page_words = itertools.accumulate(block_sizes, initial=0)
         # The constants are one rotation for each kind of codec, and then each codec's levels.
@@ -64,7 +70,8 @@ class Plan:
         self.level_offsets = offsets[len(kinds) :]
         self.most_segments = max(len(codec.segments) for codec in codecs)
         # A registered operation takes no objects, so a plan reaches it as text.
-        self.text = json.dumps([[(codec.segments, codec.dim, codec.centred) for codec in codecs], blocks])
+        described = [(codec.segments, codec.dim, codec.centred) for codec in codecs]
+        self.text = json.dumps([described, blocks, *known_tiers])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return plan_from_text, (self.text,)
@@ -80,11 +87,6 @@ class Plan:
         for head, codec in enumerate(self.head_codecs(side)):
             heads.setdefault(codec, []).append(head)
         return heads
-
-    @functools.cached_property
-    def tiers(self) -> list[tuple[int, int]]:
-        """The pairs of key and value codec numbers that some head has."""
-        return sorted(set(zip(self.blocks[KEYS::2], self.blocks[VALUES::2], strict=True)))
 
     def entry(self, block: int, index: int) -> Entry:
         number = self.blocks[block]
@@ -118,13 +120,16 @@ class Plan:
         return entries
 
 
-_interned = functools.cache(Plan)
+_interned = once(Plan)
 
 
-def plan_of(blocks: Sequence[Codec], known: Sequence[Codec] = ()) -> Plan:
-    """The plan of a page with these blocks. `known` lists the codecs of the plans that share its constants."""
+def plan_of(
+    blocks: Sequence[Codec], known: Sequence[Codec] = (), known_tiers: Iterable[tuple[Codec, Codec]] = ()
+) -> Plan:
+    """The plan of a page with these blocks. `known` and `known_tiers` are of the plans that share its constants."""
     codecs = tuple(dict.fromkeys([*known, *blocks]))
-    return _interned(codecs, tuple(codecs.index(codec) for codec in blocks))
+    tiers = sorted({(codecs.index(keys), codecs.index(values)) for keys, values in known_tiers})
+    return _interned(codecs, tuple(map(codecs.index, blocks)), tuple(tiers) if len(tiers) > 1 else ())
 
 
 def segment_from_json(fields: list[Any]) -> Segment:
@@ -134,6 +139,6 @@ def segment_from_json(fields: list[Any]) -> Segment:
 
 @functools.cache
 def plan_from_text(text: str) -> Plan:
-    described, blocks = json.loads(text)
+    described, blocks, *known_tiers = json.loads(text)
     codecs = [Codec(tuple(map(segment_from_json, segments)), dim, centred) for segments, dim, centred in described]
-    return _interned(tuple(codecs), tuple(blocks))
+    return _interned(tuple(codecs), tuple(blocks), tuple(map(tuple, known_tiers)))

@@ -1,26 +1,28 @@
 """The operations as torch operators, which is how a compiled graph holds them.
 
-Each function here has the signature of the plain one, and calls that directly outside a graph: the dispatcher
-would double a short step's time.
+Each function here has the signature of the plain one, less the spans, and calls that directly outside a graph: the
+dispatcher would double a short step's time.
 """
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import operations, reading
+from . import operations
 from .backend import Backend
-from .calls import Attention, Observed, Spans
+from .calls import Attention, Observed
 from .plan import plan_from_text
 from .pool import Codebook, Pool
 from .selection import select_backend
 from .store import Count, Policy, Rows, Store
+from .torch_private import mark_static_address
 
 _LIBRARY = torch.library.Library("tq_hf", "DEF")
 _STORE = "[] state, Tensor constants, Tensor entries, str plan, int[] policy, str backend"
-_SPANS = "int[] span_rows, int[] span_tokens"
+_static_stores: weakref.WeakValueDictionary[tuple[int, ...], Store] = weakref.WeakValueDictionary()
 
 
 def _flattened(backend: Backend, store: Store) -> tuple[Any, ...]:
@@ -28,14 +30,23 @@ def _flattened(backend: Backend, store: Store) -> tuple[Any, ...]:
     return state, codebook.constants, codebook.entries, store.plan.text, list(store.policy), backend.name
 
 
-def _register(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    """As `name`, and as `name_on_host` for calls that wait for the device, which a CUDA graph must leave out."""
+def mark_static(store: Store) -> None:
+    """Graphs then work on this store in place, and their operators find the calls that it has prepared."""
+    codebook, state = store.pool.codebook, [store.pool.pages, *store.rows]
+    for tensor in (*state, codebook.constants, codebook.entries):
+        mark_static_address(tensor)
+    if store.device.type != "meta":
+        _static_stores[tuple(map(Tensor.data_ptr, state))] = store
 
+
+def _register(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag) -> None:
     def implementation(
         state: list[Tensor], constants: Tensor, entries: Tensor, plan: str, policy: list[int], backend: str, *rest: Any
     ) -> Any:
-        pages, *rows = state
-        store = Store(Pool(Codebook(plan_from_text(plan), constants, entries), pages), Rows(*rows), Policy(*policy))
+        store = _static_stores.get(tuple(map(Tensor.data_ptr, state)))
+        if store is None:
+            pages, *rows = state
+            store = Store(Pool(Codebook(plan_from_text(plan), constants, entries), pages), Rows(*rows), Policy(*policy))
         return run(select_backend(backend, store.device), store, *rest)
 
     def shapes(
@@ -43,71 +54,54 @@ def _register(name: str, schema: str, run: Callable[..., Any], fake: Callable[..
     ) -> Any:
         return fake(Rows(*state[1:]), *rest)
 
-    for own_name, tags in ((name, ()), (f"{name}_on_host", (torch.Tag.cudagraph_unsafe,))):
-        _LIBRARY.define(own_name + schema, tags=tags)
-        _LIBRARY.impl(own_name, implementation, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"tq_hf::{own_name}", shapes, lib=_LIBRARY)
+    _LIBRARY.define(name + schema, tags=tags)
+    _LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"tq_hf::{name}", shapes, lib=_LIBRARY)
 
 
-def _listed(spans: Spans | None) -> tuple[list[int], list[int]]:
-    return (spans.rows, spans.tokens) if spans else ([], [])
-
-
-def _spans(rows: list[int], tokens: list[int], store: Store) -> Spans | None:
-    return Spans(rows, tokens, store.device) if rows else None
-
-
-def require_room(store: Store, tokens: int) -> None:
-    """Raise if some row cannot take this many more. It waits for the device."""
-    counts, limit = store.rows.counts.tolist(), store.policy.max_length
-    held = max((own[Count.LENGTH] for own in counts), default=0)
-    if held + tokens > limit or any(own[Count.OVERFLOWED] for own in counts):
+def require_room(held: int, tokens: int, max_length: int) -> None:
+    if held + tokens > max_length:
         raise ValueError(
-            f"This cache was made with max_cache_len={limit} and holds {held} tokens, so it has no room for "
+            f"This cache was made with max_cache_len={max_length} and holds {held} tokens, so it has no room for "
             f"{tokens} more. Raise max_cache_len to cover the prompt and the answer, or call reset()."
         )
 
 
-def _append(backend: Backend, store: Store, keys: Tensor, values: Tensor, rows: list[int], tokens: list[int]) -> None:
-    if store.device.type == "cpu" and not rows:
-        require_room(store, keys.shape[2])
-    operations.append(backend, store, keys, values, _spans(rows, tokens, store))
+def _append(backend: Backend, store: Store, keys: Tensor, values: Tensor) -> None:
+    if store.device.type == "cpu" and store.row_count:  # where looking costs no wait
+        require_room(int(store.rows.counts.numpy()[0, Count.LENGTH]), keys.shape[2], store.policy.max_length)
+    operations.append(backend, store, keys, values)
 
 
-def append(backend: Backend, store: Store, keys: Tensor, values: Tensor, spans: Spans | None = None) -> None:
+def append(backend: Backend, store: Store, keys: Tensor, values: Tensor) -> None:
     if not torch.compiler.is_compiling():
-        return operations.append(backend, store, keys, values, spans)
-    operator = torch.ops.tq_hf.append if backend.fuses(store) and spans is None else torch.ops.tq_hf.append_on_host
-    operator(*_flattened(backend, store), keys, values, *_listed(spans))
+        return operations.append(backend, store, keys, values)
+    torch.ops.tq_hf.append(*_flattened(backend, store), keys, values)
 
 
-def _pack(backend: Backend, store: Store, rows: list[int], tokens: list[int], *observed: Any) -> None:
-    operations.pack(backend, store, Observed(*observed), _spans(rows, tokens, store))
+def _pack(backend: Backend, store: Store, *observed: Any) -> None:
+    operations.pack(backend, store, Observed(*observed))
 
 
-def pack(backend: Backend, store: Store, observed: Observed, spans: Spans | None = None) -> None:
+def pack(backend: Backend, store: Store, observed: Observed) -> None:
     if not torch.compiler.is_compiling():
-        return operations.pack(backend, store, observed, spans)
-    operator = torch.ops.tq_hf.pack if backend.fuses(store) and spans is None else torch.ops.tq_hf.pack_on_host
-    operator(*_flattened(backend, store), *_listed(spans), *observed)
+        return operations.pack(backend, store, observed)
+    operator = torch.ops.tq_hf.pack if backend.is_compiled else torch.ops.tq_hf.pack_on_host
+    operator(*_flattened(backend, store), *observed)
 
 
-def _attend(
-    backend: Backend, store: Store, query: Tensor, rows: list[int], tokens: list[int], *attention: Any
-) -> Tensor:
-    return operations.attend(backend, store, query, Attention(*attention), _spans(rows, tokens, store))
+def _attend(backend: Backend, store: Store, query: Tensor, *attention: Any) -> Tensor:
+    return operations.attend(backend, store, query, Attention(*attention))
 
 
 def _attend_fake(rows: Rows, query: Tensor, *rest: Any) -> Tensor:
     return query.new_empty((*query.shape[:3], rows.exact.shape[3] - query.shape[3]))
 
 
-def attend(backend: Backend, store: Store, query: Tensor, attention: Attention, spans: Spans | None = None) -> Tensor:
+def attend(backend: Backend, store: Store, query: Tensor, attention: Attention) -> Tensor:
     if not torch.compiler.is_compiling():
-        return operations.attend(backend, store, query, attention, spans)
-    on_device = backend.fuses(store) and spans is None and not operations.is_long(store, query)
-    operator = torch.ops.tq_hf.attend if on_device else torch.ops.tq_hf.attend_on_host
-    return operator(*_flattened(backend, store), query, *_listed(spans), *attention)
+        return operations.attend(backend, store, query, attention)
+    return torch.ops.tq_hf.attend(*_flattened(backend, store), query, *attention[:-1])  # a graph knows no lengths
 
 
 def _read_fake(rows: Rows, side: int, start: int, stop: int) -> Tensor:
@@ -118,13 +112,14 @@ def _read_fake(rows: Rows, side: int, start: int, stop: int) -> Tensor:
 
 def read(backend: Backend, store: Store, side: int, start: int, stop: int) -> Tensor:
     if not torch.compiler.is_compiling():
-        return reading.read(backend, store, side, start, stop)
-    return torch.ops.tq_hf.read_on_host(*_flattened(backend, store), side, start, stop)
+        return operations.read(backend, store, side, start, stop)
+    return torch.ops.tq_hf.read(*_flattened(backend, store), side, start, stop)
 
 
-_OBSERVED = "Tensor? query, float scale, Tensor? real, SymInt real_start"
+_PACK = f"(Tensor(a!){_STORE}, Tensor? query, float scale, Tensor? real, SymInt real_start) -> ()"
 _ATTENTION = "float scale, Tensor? mask, SymInt mask_start, bool causal, SymInt lookback, float softcap, Tensor? sinks"
-_register("append", f"(Tensor(a!){_STORE}, Tensor keys, Tensor values, {_SPANS}) -> ()", _append, lambda *_: None)
-_register("pack", f"(Tensor(a!){_STORE}, {_SPANS}, {_OBSERVED}) -> ()", _pack, lambda *_: None)
-_register("attend", f"(Tensor{_STORE}, Tensor query, {_SPANS}, {_ATTENTION}) -> Tensor", _attend, _attend_fake)
-_register("read", f"(Tensor{_STORE}, int side, SymInt start, SymInt stop) -> Tensor", reading.read, _read_fake)
+_register("append", f"(Tensor(a!){_STORE}, Tensor keys, Tensor values) -> ()", _append, lambda *_: None)
+_register("pack", _PACK, _pack, lambda *_: None)
+_register("pack_on_host", _PACK, _pack, lambda *_: None, torch.Tag.cudagraph_unsafe)  # it waits for the device
+_register("attend", f"(Tensor{_STORE}, Tensor query, {_ATTENTION}) -> Tensor", _attend, _attend_fake)
+_register("read", f"(Tensor{_STORE}, int side, SymInt start, SymInt stop) -> Tensor", operations.read, _read_fake)

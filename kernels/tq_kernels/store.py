@@ -83,9 +83,12 @@ class Rows(NamedTuple):
 
 
 def _is_spaced(tensor: Tensor) -> bool:
-    """Whether whole, aligned items lie at even distances, as when a serving engine interleaves its layers."""
+    """Whether whole, aligned items lie at even distances, as when a serving engine interleaves its layers.
+
+    At a distance of zero they are one item, lent to the only row that is in use.
+    """
     aligned = tensor.stride(0) % ITEM_ALIGNMENT == 0 and tensor.storage_offset() % ITEM_ALIGNMENT == 0
-    return aligned and tensor[0].is_contiguous() and tensor.stride(0) >= tensor[0].numel()
+    return aligned and tensor[0].is_contiguous() and not 0 < tensor.stride(0) < tensor[0].numel()
 
 
 class Store:
@@ -106,8 +109,9 @@ class Store:
         self.table_width = rows.page_table.shape[-1]
         self.page_stride, self.row_stride = pool.pages.stride(0), rows.exact.stride(0)  # in elements
         self.launch_arguments: dict[str, Any] = {}  # each back end's view of this store, made on first use
-        # The latest append and attend, each with the form of the arguments that it was checked and prepared for.
+        # The latest append, pack and attend, each with the form of the arguments that it was checked and prepared for.
         self.latest_append: tuple[Any, Any] = (None, None)
+        self.latest_pack: tuple[Any, Any] = (None, None)
         self.latest_attend: tuple[Any, Any] = (None, None)
         if not torch.compiler.is_compiling():  # there, each operation makes and checks the store when it runs
             self._check()

@@ -2,12 +2,15 @@
 
 import functools
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from multiprocessing.reduction import ForkingPickler
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from .format import PAGE
 
 
 @contextmanager
@@ -23,6 +26,21 @@ def plain_tensors(device: torch.device) -> Iterator[None]:
         torch.autocast(device.type, enabled=False) if casting else nullcontext(),
     ):
         yield
+
+
+def sent_to(device: torch.device, numbers: Sequence[Any], dtype: torch.dtype) -> Tensor:
+    """A tensor of these numbers. `torch.tensor(device=...)` would wait for all that a CUDA device has queued."""
+    return torch.tensor(numbers, dtype=dtype, device="cpu").to(device, non_blocking=device.type == "cuda")
+
+
+def chunks(start: int, stop: int, values_a_token: int, device: torch.device) -> Iterator[range]:
+    """Token ranges that end on page boundaries, small enough for float32 copies to cost little memory."""
+    values = 1 << (18 if device.type == "cpu" else 23)
+    step = max(1, values // (values_a_token * PAGE)) * PAGE
+    while start < stop:
+        end = min(stop, start // PAGE * PAGE + step)
+        yield range(start, end)
+        start = end
 
 
 def norms(vectors: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ from torch._dynamo.utils import counters
 from transformers import CompileConfig
 
 from helpers import device_for, feed, llama_config, needs_triton, relative_error, tiny_model, using
-from tq_hf import TurboQuantCache
+from tq_hf import TurboQuantCache, enable
+from tq_hf.cache.compat import CACHE_KEYWORD
 from tq_hf.memory import tensors
 from tq_kernels import operations
 from tq_kernels.selection import select_backend
@@ -115,6 +116,25 @@ def test_going_past_the_end_is_an_error_that_loses_nothing(options):
     assert torch.equal(logits(model, cache, 200, steps=11, **options), full)
 
 
+def test_enable_lends_a_free_cache_and_its_graph_again_but_never_one_that_is_held():
+    model, prompts = tiny_model(), torch.randint(1, 128, (3, 1, 300))
+    expected = [model.generate(own, max_new_tokens=4, **using(TurboQuantCache(model.config))) for own in prompts]
+
+    def run(nth):
+        output = model.generate(prompts[nth], max_new_tokens=4, return_dict_in_generate=True, **compiled())
+        assert torch.equal(output.sequences, expected[nth])
+        return output[CACHE_KEYWORD]
+
+    with enable(model, max_cache_len=400):
+        buffers = [run(nth).layers[0].store.pool.pages for nth in range(3)]
+        assert buffers[0] is buffers[1] is buffers[2]
+        assert counters["stats"]["unique_graphs"] == 1
+        held = run(0)
+        keys = held.layers[0].keys
+        assert run(1).layers[0].store.pool.pages is not buffers[0]
+        assert torch.equal(held.layers[0].keys, keys)
+
+
 def test_a_graph_that_is_run_past_the_end_raises_too():
     cache, tokens = TurboQuantCache(llama_config(), max_cache_len=5), torch.randn(3, 1, 2, 1, 64)
     feed(cache, *tokens)
@@ -171,15 +191,21 @@ def test_one_steps_triton_launches_can_be_replayed_unchanged(monkeypatch):
     feed(cache, *tokens[..., :30, :], mask)
     feed(reference, *tokens[..., :30, :], mask[..., :30])
 
-    backend, launches, inputs = select_backend("triton", tokens.device), [], torch.empty_like(tokens[..., :1, :])
+    launcher, launches, inputs = (
+        select_backend("triton", tokens.device).launcher,
+        [],
+        torch.empty_like(tokens[..., :1, :]),
+    )
     with monkeypatch.context() as patch:
-        patch.setattr(backend, "launch", lambda *place, **arguments: launches.append((place, arguments)))
+        patch.setattr("tq_hf.cache.fixed.can_wait", lambda tensor: False)  # as while a graph is captured
+        patch.setattr(launcher, "variants", {})
+        patch.setattr(launcher, "launch", lambda *place, **arguments: launches.append((place, arguments)))
         output = feed(cache, *inputs, mask)
-    assert len(launches) == 4
+    assert len(launches) == 5
     for at in range(30, 30 + steps):
         inputs.copy_(tokens[..., at : at + 1, :])
         for place, arguments in launches:
-            backend.launch(*place, **arguments)
+            launcher.launch(*place, **arguments)
         assert relative_error(output, feed(reference, *inputs, mask[..., : at + 1])) < 1e-2
     assert cache.describe().rows[0].packed == 256
 

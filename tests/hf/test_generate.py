@@ -7,9 +7,9 @@ import pytest
 import torch
 from transformers import DynamicCache, MistralConfig, pipeline
 
-import tq_kernels.reading
 from helpers import digit_tokenizer, llama_config, packed_tokens, relative_error, tiny_model, using
 from tq_hf import TurboQuantCache
+from tq_kernels import operations
 
 CLOSE = 0.03
 pytestmark = pytest.mark.filterwarnings("ignore:TurboQuantCache is decoding")
@@ -25,7 +25,8 @@ def never_dense(monkeypatch):
     def refuse(*arguments):
         raise AssertionError("a dense history was built")
 
-    monkeypatch.setattr(tq_kernels.reading.RowReader, "packed", refuse)
+    monkeypatch.setattr(operations, "read", refuse)
+    monkeypatch.setattr(operations, "attend_decoded", refuse)
 
 
 def prompt(batch=1, length=300, padding=0):

@@ -99,7 +99,7 @@ from tq_kernels.numba_backend.backend import NumbaBackend
 from tq_kernels.pool import Blocks
 
 blocks = Blocks(torch.zeros(1, 16, dtype=torch.int16), torch.ones(1, 1, 128, dtype=torch.bfloat16), None)
-print(float(NumbaBackend().decode(blocks, Codec((Segment(2, 1, curve=1),), 2, False), torch.zeros(1, 2))[0, 0, 0]))
+print(float(NumbaBackend().unpack(blocks, Codec((Segment(2, 1, curve=1),), 2, False), torch.zeros(1, 2))[0, 0, 0]))
 """
 
     def run(**variables):

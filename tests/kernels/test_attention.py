@@ -1,6 +1,5 @@
 """Each back end against float64 attention over the decoded cache. Triton runs on a GPU, or else in its interpreter."""
 
-import functools
 from unittest import mock
 
 import pytest
@@ -16,6 +15,7 @@ from tq_kernels.calls import Attention
 from tq_kernels.format import Codec
 from tq_kernels.numba_backend import backend as numba_backend
 from tq_kernels.numba_backend import products
+from tq_kernels.once import once
 
 BACKENDS = ["torch", "numba", TRITON]
 TOLERANCE = {"torch": 1e-4, "numba": 1e-4, "triton": 3e-3}  # Triton's dots are fp16
@@ -122,7 +122,7 @@ def test_numba_splits_only_a_long_context_among_threads(length, threads, monkeyp
 
 def test_a_cpu_without_avx2_attends_in_floats(monkeypatch):
     monkeypatch.setattr(products, "has_avx2", lambda: False)
-    monkeypatch.setattr(numba_backend, "_products", functools.cache(numba_backend._products.__wrapped__))
+    monkeypatch.setattr(numba_backend, "_products", once(numba_backend._products.__wrapped__))
     layer, query = build("numba", 64, 333), torch.randn(1, 3, 1, 64)
     output = check("numba", layer, query, scale=0.11)
     assert relative_error(output, exact_attention(query, layer.keys, layer.values, scale=0.11)) < 2e-6

@@ -23,13 +23,13 @@ SEGMENTS = [
 def round_trip(monkeypatch):
     def run(writer, reader, segments, tokens, cuts=()):
         device = torch.device(device_for("triton" if "triton" in (writer, reader) else "cpu"))
-        monkeypatch.setattr(pages, "select_backend", lambda *_: select_backend(writer, device))
+        monkeypatch.setattr(pages, "backend_for_vectors", lambda pool: select_backend(writer, device))
         codec = Codec(segments, tokens.shape[1], centred=False)
         codebook = Codebook.of(plan_of([codec]), [build_tables(codec, 0)], device)
         pool, (levels, rotation) = Pool.empty(codebook, page_count(len(tokens))), codebook.tables(codec)
         for start, stop in zip((0, *cuts), (*cuts, len(tokens)), strict=True):
             pages.write(pool, start, tokens[start:stop].to(device))
-        coords = select_backend(reader, device).decode(pool.block(0), codec, levels)
+        coords = select_backend(reader, device).unpack(pool.block(0), codec, levels)
         return (coords @ rotation).flatten(0, 1)[: len(tokens)].cpu()
 
     return run

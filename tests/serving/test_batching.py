@@ -6,9 +6,11 @@ import pytest
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
+import scenarios
 from families import tiny_family
 from helpers import llama_config, tiny_model, using
 from tq_hf import TurboQuantCache, enable
+from tq_hf.memory import held_bytes
 from tq_kernels import operations
 
 LENGTHS = (1, 40, 185, 300, 700)
@@ -69,6 +71,25 @@ def test_chunked_prefill_equals_generates(model):
 
 def test_the_pool_sizes_itself(model):
     assert batched(model, prompts(), {"bits": 2}, num_blocks=None) == batched(model, prompts(), {"bits": 2})
+
+
+@pytest.mark.parametrize("context", [300, 32768])
+def test_the_gpus_sizing_probe_runs_at_any_context_and_sets_the_pools_size(context):
+    model = tiny_model(llama_config(max_position_embeddings=context))
+
+    def pool_bytes(peak):
+        with enable(model), scenarios.sizing_probe(100 << 20, peak=lambda: peak):
+            manager = model.init_continuous_batching(None, ContinuousBatchingConfig(max_batch_tokens=512))
+            manager.warmup()
+        assert manager.batch_processor.cache.max_single_request_tokens == context
+        return held_bytes(manager.batch_processor.cache)
+
+    assert 50 << 20 < pool_bytes(peak=0) <= 60 << 20  # a CPU's share is 60%
+    assert 25 << 20 < pool_bytes(peak=30 << 20) <= 30 << 20
+    sizes = {"lengths": (200, 7), "new_tokens": 5, "max_batch_tokens": 512}
+    with scenarios.sizing_probe():
+        probed = scenarios.served(model, **sizes)
+    assert probed == scenarios.served(model, **sizes)
 
 
 def test_preempted_requests_finish_right(model, monkeypatch):

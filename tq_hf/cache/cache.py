@@ -21,6 +21,7 @@ from ..profiles.profile import Profile, allocation_of, fields_of, profile_in, re
 from ..recipes.adaptive import AdaptiveRecipe
 from ..recipes.options import MAX_TOKENS, Options
 from . import estimating, loading, saving
+from .fixed import FixedLayer, can_wait
 from .layer import PackedLayer
 from .layout import SkippedLayer, build_layers, checked_skips, move_uncompressed
 from .settings import Settings
@@ -105,6 +106,20 @@ class TurboQuantCache(DynamicCache):
         if isinstance(latest, PackedLayer):
             latest.pack_unseen()  # so that at most one layer is ever dense
         return self.layers[layer_idx].update(key_states, value_states, *args, **kwargs)
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        """`generate` asks before every step, also one that is a replayed graph and runs none of our Python."""
+        if self._max_cache_len is not None and not torch.compiler.is_compiling():
+            self._before_fixed_step(query_length)
+        return super().get_mask_sizes(query_length, layer_idx)
+
+    def _before_fixed_step(self, tokens: int) -> None:
+        layers = [layer for layer in self.layers if isinstance(layer, FixedLayer)]
+        if not layers or not can_wait(layers[0].store.rows.counts if layers[0].store else None):
+            return
+        if layers[0].policy.packable(layers[0].expect(tokens)):
+            for layer in layers:
+                layer.ask_for_fit()
 
     def reset(self) -> None:
         super().reset()

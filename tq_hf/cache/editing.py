@@ -26,14 +26,27 @@ def empty(codebook: Codebook, policy: Policy, *, rows: int, sink_slots: int, dty
         return Store(Pool.empty(codebook), state, policy)
 
 
-def exact_with_tail(store: Store, tail_slots: int) -> Tensor:
-    """A copy of `rows.exact` with this many tail slots, which must be enough for the tokens in them."""
-    packed = store.count(Count.PACKED)[:, None]
+def _exact_with_tail(store: Store, tail_slots: int, rows: slice = slice(None)) -> Tensor:
+    """A copy of these rows' exact tokens with this many tail slots, which must be enough for the tokens in them."""
+    exact, packed = store.rows.exact[rows], store.count(Count.PACKED)[rows, None]
     slots = torch.arange(store.sink_slots + tail_slots, device=store.device)
     positions = packed + (slots - store.sink_slots - packed) % tail_slots
     sources = torch.where(slots < store.sink_slots, slots, store.tail_slot(positions))
-    sources += torch.arange(store.row_count, device=store.device)[:, None] * store.rows.exact.shape[1]
-    return store.rows.exact.flatten(0, 1).index_select(0, sources.flatten()).unflatten(0, sources.shape)
+    sources += torch.arange(len(exact), device=store.device)[:, None] * exact.shape[1]
+    return exact.flatten(0, 1).index_select(0, sources.flatten()).unflatten(0, sources.shape)
+
+
+def borrow_tail(store: Store, tokens: int, rows: slice = slice(None)) -> Store:
+    """The same store with room for a long step, in all rows or in one. `return_tail` ends the loan."""
+    with plain_tensors(store.device):
+        exact = _exact_with_tail(store, store.tail_slots + tokens, rows).expand(store.row_count, -1, -1, -1)
+    return Store(store.pool, store.rows._replace(exact=exact), store.policy)
+
+
+def return_tail(store: Store, longer: Store, rows: slice = slice(None)) -> None:
+    """Once the long step has been packed."""
+    with plain_tensors(store.device):
+        store.rows.exact[rows] = _exact_with_tail(longer, store.tail_slots, rows)
 
 
 def with_tail(store: Store, tail_slots: int, dtype: torch.dtype | None = None) -> Store:
@@ -42,7 +55,7 @@ def with_tail(store: Store, tail_slots: int, dtype: torch.dtype | None = None) -
         rows = store.rows._replace(
             counts=store.rows.counts.clone(),
             sink_positions=store.rows.sink_positions.clone(),
-            exact=exact_with_tail(store, tail_slots).to(dtype or store.dtype),
+            exact=_exact_with_tail(store, tail_slots).to(dtype or store.dtype),
         )
     return Store(store.pool, rows, store.policy)
 

@@ -1,4 +1,4 @@
-"""A layer of fixed size. Its lengths live only on the device, so a step can be compiled, and replayed as it is."""
+"""A layer of fixed size. Its kernels read its lengths on the device, so a step can be compiled and replayed."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,6 @@ from tq_kernels import registered
 from tq_kernels.calls import Observed
 from tq_kernels.format import page_count
 from tq_kernels.store import Count, Policy, Store
-from tq_kernels.tensors import plain_tensors
 
 from . import editing
 from .layer import PackedLayer
@@ -21,18 +20,24 @@ def tail_slots(policy: Policy) -> int:
     return min(policy.max_length, policy.window + policy.granule - 1 + SHORT_STEP)
 
 
-def _can_wait(device: torch.device) -> bool:
-    """Whether the host may read from the device now."""
+def can_wait(tensor: Tensor | None) -> bool:
+    """Whether the host may read from this tensor's device now."""
     if torch.compiler.is_compiling():
         return False
-    return device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
+    return tensor is None or not tensor.is_cuda or not torch.cuda.is_current_stream_capturing()
 
 
 class FixedLayer(PackedLayer):
-    """`own_store` is allocated once. `store` is the same, but for a longer tail during a long step."""
+    """`own_store` is allocated once. `store` is the same, but for a longer tail during a long step.
+
+    The host counts the tokens too. A graph adds them without it, so the next uncompiled step waits once to catch up.
+    """
 
     is_compileable = True
     own_store: Store
+    _counted: tuple[int, int] | None = None  # the length and the packed tokens, unless a graph has run since
+    _is_captured = False  # by a CUDA graph of the user's own, whose replays leave no trace on the host
+    _has_overflowed = False
 
     def __init__(self, settings: Settings, index: int, window: int | None, max_cache_len: int) -> None:
         super().__init__(settings, index, window)
@@ -46,8 +51,23 @@ class FixedLayer(PackedLayer):
     def lengths(self) -> tuple[int, int]:
         if self.store is None or not self.store.row_count:
             return 0, 0
-        counts = self.store.rows.counts[0].tolist()
-        return counts[Count.LENGTH], counts[Count.PACKED]
+        if self._counted is None or self._is_captured:
+            counts = self.store.rows.counts[0].tolist()
+            self._counted, self._length_bound = (counts[Count.LENGTH], counts[Count.PACKED]), counts[Count.LENGTH]
+            self._has_overflowed = bool(counts[Count.OVERFLOWED])
+        return self._counted
+
+    def require_room(self, tokens: int) -> None:
+        held, _ = self.lengths()
+        registered.require_room(self.max_cache_len if self._has_overflowed else held, tokens, self.max_cache_len)
+
+    def expect(self, tokens: int) -> int:
+        """Before a step that may be a replayed graph. Returns a bound on the length, and waits only near the end."""
+        if self._length_bound + tokens > self.max_cache_len:
+            self.require_room(tokens)
+            self._length_bound, _ = self.lengths()
+        self._length_bound += tokens
+        return self._length_bound - tokens
 
     def get_seq_length(self) -> Tensor | int:
         return 0 if self.store is None else self.store.count(Count.LENGTH)[0].long()
@@ -56,12 +76,6 @@ class FixedLayer(PackedLayer):
         return self.max_cache_len
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        """`generate` asks before every step, also one that is a replayed graph. Only near the end does this wait."""
-        if self.store is not None and _can_wait(self.store.device):
-            self._length_bound += query_length
-            if self._length_bound > self.max_cache_len:
-                registered.require_room(self.store, query_length)
-                self._length_bound = self.lengths()[0] + query_length
         return self.max_cache_len, 0
 
     def adopt(self, store: Store, *, length: int, packed: int) -> None:
@@ -69,44 +83,58 @@ class FixedLayer(PackedLayer):
         store = editing.with_tail(Store(store.pool, store.rows, policy), tail_slots(policy))
         self.own_store = editing.with_pages(store, page_count(policy.packable(self.max_cache_len)))
         self._hold(self.own_store)
-        self._length_bound = length
-        codebook = self.own_store.pool.codebook
-        for tensor in (self.own_store.pool.pages, *self.own_store.rows, codebook.constants, codebook.entries):
-            torch._dynamo.mark_static_address(tensor)
+        self._counted, self._length_bound = (length, packed), length
+        registered.mark_static(self.own_store)
+        if packed:
+            self.ask_for_fit()
 
     def _append(self, keys: Tensor, values: Tensor) -> LayerStep:
         tokens, length, packed = keys.shape[2], None, None
-        if _can_wait(keys.device):
-            registered.require_room(self._prepare_for(keys, values), tokens)
-            held, in_pages = self.lengths()
-            self._length_bound = held + tokens
-            if tokens != 1 or keys.requires_grad or values.requires_grad:
-                length, packed = held + tokens, in_pages
-        elif self.store is None or self._mismatch(self.store, keys, values) or self.store.device != keys.device:
-            _prepare_outside_graph(self, keys, values)
+        if can_wait(keys):
+            self._prepare_for(keys, values)
+            self.require_room(tokens)
+            held, packed = self.lengths()
+            length = self._length_bound = held + tokens
+            self._counted = (length, packed)
+        else:
+            if self.store is None or self._mismatch(self.store, keys, values) or self.store.device != keys.device:
+                _prepare_outside_graph(self, keys, values)
+            self._counted = None  # compiled code repeats this assignment each time it runs
+            if not torch.compiler.is_compiling():
+                self._is_captured = True
 
         store = self.own_store
         if tokens > SHORT_STEP and store.tail_slots < self.max_cache_len:
-            with plain_tensors(store.device):
-                exact = editing.exact_with_tail(store, store.tail_slots + tokens)
-            store = self.store = Store(store.pool, store.rows._replace(exact=exact), store.policy)
-        registered.append(self.backend, store, keys.detach(), values.detach())
-        return LayerStep(self, (keys, values), start=0, stop=self.max_cache_len, length=length, packed=packed)
+            store = self.store = editing.borrow_tail(store, tokens)
+        new = (keys, values)
+        if keys.requires_grad or values.requires_grad:
+            keys, values = keys.detach(), values.detach()
+        registered.append(self.backend, store, keys, values)
+        return LayerStep(self, new, start=0, stop=self.max_cache_len, length=length, packed=packed)
 
     def needs_packing(self) -> bool:
-        return True  # the device decides
+        if self._counted is None:
+            return True  # the device decides
+        length, packed = self._counted
+        return self._is_due(self.own_store, length=length, packed=packed)
 
     def _pack(self, store: Store, observed: Observed) -> None:
-        registered.pack(self.backend, store, observed)
+        if self.needs_packing():
+            registered.pack(self.backend, store, observed)
         if store is not self.own_store:
-            with plain_tensors(store.device):
-                self.own_store.rows.exact.copy_(editing.exact_with_tail(store, self.own_store.tail_slots))
+            editing.return_tail(self.own_store, store)
             self.store = self.own_store
-            if _can_wait(store.device):
-                self._warn_if_noisy(store)
+        if self._counted is not None:
+            length, packed = self._counted
+            if (due := store.policy.packable(length)) > packed:
+                self._counted = (length, due)
+                self.ask_for_fit()
 
     def _crop(self, store: Store, *, length: int, packed: int, kept: int) -> None:
         editing.crop(store, length=length, packed=packed, kept=kept)
+        self._counted, self._length_bound = (kept, min(packed, kept)), kept
+        if kept < packed:
+            self._forget_fit()
 
     def _select(self, selection: Store) -> None:
         if selection.row_count == self.own_store.row_count:
@@ -118,7 +146,8 @@ class FixedLayer(PackedLayer):
     def _clear(self) -> None:
         if self.store is not None:
             editing.clear(self.store)
-        self._length_bound = 0
+        self._counted, self._length_bound, self._has_overflowed = (0, 0), 0, False
+        self._forget_fit()
 
 
 @torch.compiler.disable(

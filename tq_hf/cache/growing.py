@@ -9,26 +9,20 @@ from tq_kernels import operations
 from tq_kernels.calls import Observed
 from tq_kernels.format import KEYS, PAGE, VALUES, page_count, round_up
 from tq_kernels.pool import grown_capacity
-from tq_kernels.store import Count, Store
+from tq_kernels.store import Store
 
 from . import editing
 from .layer import PackedLayer
 from .step import LayerStep
 
 _FEWEST_SPARE_SLOTS = 16
+_FEWEST_SPARE_SLOTS_WITH_TRITON = 64  # there the host sets the pace, and a resize takes it as long as ten steps
 _SPARE_SHARE = 1 / 64  # of the pages' bytes
-
-
-def _spare_slots(store: Store) -> int:
-    """What the tail may have beyond its tokens. Resizing it takes several steps' time, so a long layer soon stops."""
-    slot_bytes = store.rows.exact[:, :1].nbytes
-    return max(_FEWEST_SPARE_SLOTS, int(_SPARE_SHARE * store.pool.pages.nbytes / max(1, slot_bytes)))
 
 
 class GrowingLayer(PackedLayer):
     length = 0
     packed = 0
-    is_fitted = False  # whether every row is known to be
 
     def lengths(self) -> tuple[int, int]:
         return self.length, self.packed
@@ -45,12 +39,20 @@ class GrowingLayer(PackedLayer):
 
     def adopt(self, store: Store, *, length: int, packed: int) -> None:
         self._hold(store)
-        self.length, self.packed, self.is_fitted = length, packed, False
+        self.length, self.packed = length, packed
+        if packed:
+            self.ask_for_fit()
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         if torch.compiler.is_compiling():
             return _update_outside_graph(self, key_states, value_states)
         return super().update(key_states, value_states)
+
+    def _spare_slots(self, store: Store) -> int:
+        """What the tail may have beyond its tokens. It grows with the pages, so a long layer soon stops resizing it."""
+        fewest = _FEWEST_SPARE_SLOTS_WITH_TRITON if self.backend.name == "triton" else _FEWEST_SPARE_SLOTS
+        slot_bytes = store.rows.exact[:, :1].nbytes
+        return max(fewest, int(_SPARE_SHARE * store.pool.pages.nbytes / max(1, slot_bytes)))
 
     def _append(self, keys: Tensor, values: Tensor) -> LayerStep:
         store, start = self._prepare_for(keys, values), self._first_visible()
@@ -59,14 +61,14 @@ class GrowingLayer(PackedLayer):
             dtype = torch.promote_types(dtype, torch.promote_types(keys.dtype, values.dtype))
         needed = in_tail + keys.shape[2]
         if needed > store.tail_slots or dtype != store.dtype:
-            roomy = min(round_up(needed, _spare_slots(store)), store.policy.window + store.policy.granule)
+            roomy = min(round_up(needed, self._spare_slots(store)), store.policy.window + store.policy.granule)
             store = self.store = editing.with_tail(store, max(needed, roomy) if in_tail else needed, dtype)
         operations.append(self.backend, store, keys, values)
         self.length += keys.shape[2]
         return LayerStep(self, (keys, values), start=start, stop=self.length, length=self.length, packed=self.packed)
 
     def needs_packing(self) -> bool:
-        return self.store is not None and (not self.is_fitted or self.store.policy.packable(self.length) > self.packed)
+        return self.store is not None and self._is_due(self.store, length=self.length, packed=self.packed)
 
     def _pack(self, store: Store, observed: Observed) -> None:
         due = store.policy.packable(self.length)
@@ -78,25 +80,24 @@ class GrowingLayer(PackedLayer):
             store = editing.with_pages(store, grown_capacity(store.table_width, page_count(due)))
         operations.pack(self.backend, store, observed)
         tail_slots = max(1, self.length - due)
-        if store.tail_slots > tail_slots + min(_spare_slots(store), PAGE):
+        if store.tail_slots > tail_slots + min(self._spare_slots(store), PAGE):
             store = editing.with_tail(store, tail_slots)
         self.store, self.packed = store, due
-        if not self.is_fitted and store.row_count:
-            self.is_fitted = bool(store.count(Count.FITTED).all())
-            self._warn_if_noisy(store)
+        self.ask_for_fit()
 
     def _crop(self, store: Store, *, length: int, packed: int, kept: int) -> None:
         """On a copy of what changes, so that earlier stand-ins keep their tokens."""
         if kept < packed:
             store = editing.mapped(editing.with_pages(store, page_count(kept)), Tensor.clone)
-            self.packed, self.is_fitted = kept, False
+            self.packed = kept
+            self._forget_fit()
         self.store = editing.with_tail(store, max(1, kept - self.packed))
         editing.crop(self.store, length=length, packed=packed, kept=kept)
         self.length = kept
 
     def _clear(self) -> None:
-        self.store = None
-        self.length, self.packed, self.is_fitted = 0, 0, False
+        self.store, self.length, self.packed = None, 0, 0
+        self._forget_fit()
 
 
 @torch.compiler.disable(

@@ -10,22 +10,22 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
-from tq_kernels import reading
+from tq_kernels import operations
 from tq_kernels.backend import Backend
 from tq_kernels.calls import Observed
 from tq_kernels.format import KEYS, VALUES
-from tq_kernels.selection import runs_on, select_backend
+from tq_kernels.selection import backend_for_store, runs_on, select_backend
 from tq_kernels.store import Policy, Store
 from tq_kernels.tensors import send_by_value
 
 from . import editing
 from .compat import cropped_length
+from .fit_report import FitReport
 from .lazy import stand_ins
 from .loans import Loan
 from .settings import Settings
 from .step import LayerStep
 
-_LOGIT_ERROR_LIMIT = 1.0  # an error this large changes attention weights by a factor of e
 _NO_GRADIENTS = (
     "TurboQuantCache holds earlier tokens as constants, so gradients reach only the tokens of the current forward. "
     "To train cached keys or values, as in prefix tuning, use DynamicCache. For inference, use torch.no_grad()."
@@ -39,6 +39,8 @@ class PackedLayer(DynamicLayer):
     """
 
     backend: Backend
+    is_fitted = False  # whether every row is known to be
+    _fit_report: FitReport | None = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -102,8 +104,9 @@ class PackedLayer(DynamicLayer):
 
     def _hold(self, store: Store) -> None:
         name = self.settings.backend if runs_on(self.settings.backend, store.device) else "auto"  # as while parked
-        self.backend = select_backend(name, store.device)
+        self.backend = backend_for_store(name, store)
         self.store = store
+        self._forget_fit()
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         step = self.begin_step(key_states, value_states)
@@ -181,10 +184,25 @@ class PackedLayer(DynamicLayer):
         assert self.store is not None
         return self.store
 
-    def _warn_if_noisy(self, store: Store) -> None:
-        error = float(store.rows.logit_variance.mean(1).sqrt().nan_to_num(0.0).max())
-        if error > _LOGIT_ERROR_LIMIT:
-            self.settings.warn_of_noise(self.index, error)
+    def _is_due(self, store: Store, *, length: int, packed: int) -> bool:
+        """Whether `pack` has work: tokens to move, or queries to gather for the fit."""
+        return store.policy.packable(length) > packed or not (self.is_fitted or self._read_fit_report())
+
+    def ask_for_fit(self) -> None:
+        """After tokens have been packed. On a GPU, the answer comes in a later step."""
+        if not self.is_fitted and self.store is not None and self.store.row_count and self.store.device.type != "meta":
+            self._fit_report = self._fit_report or FitReport(self.store)
+            self._read_fit_report()
+
+    def _read_fit_report(self) -> bool:
+        outcome = None if self._fit_report is None else self._fit_report.outcome()
+        if outcome is not None:
+            self._fit_report, self.is_fitted = None, outcome.is_fitted
+            self.settings.warn_if_noisy(self.index, outcome.logit_error)
+        return self.is_fitted
+
+    def _forget_fit(self) -> None:
+        self.is_fitted, self._fit_report = False, None
 
     # The rest of a transformers layer.
 
@@ -209,7 +227,7 @@ class PackedLayer(DynamicLayer):
         if self.store is None:
             return None
         self.take_writes()
-        tokens = reading.read(self.backend, self.store, side, 0, self.lengths()[0])
+        tokens = operations.read(self.backend, self.store, side, 0, self.lengths()[0])
         self._loans = [loan for loan in self._loans if loan.is_open]
         self._loans.append(Loan(tokens, functools.partial(_write_back, weakref.ref(self), side)))
         return tokens
@@ -223,7 +241,7 @@ class PackedLayer(DynamicLayer):
         """Add the tokens again from the first that differs. Packed ones after it are quantized a second time."""
         self.pack_unseen()
         assert self.store is not None
-        sides = [reading.read(self.backend, self.store, own, 0, tokens.shape[2]) for own in (KEYS, VALUES)]
+        sides = [operations.read(self.backend, self.store, own, 0, tokens.shape[2]) for own in (KEYS, VALUES)]
         changed = (sides[side] != tokens).any((0, 1, 3)).nonzero()
         if len(changed):
             sides[side], first = tokens, int(changed[0])
@@ -263,7 +281,7 @@ class PackedLayer(DynamicLayer):
         assert store is not None
         if kept < packed and not store.policy.packable(kept):
             # A fresh cache would have packed nothing yet. The basis and the mean came from tokens that are going.
-            keys, values = (reading.read(self.backend, store, side, 0, kept) for side in (KEYS, VALUES))
+            keys, values = (operations.read(self.backend, store, side, 0, kept) for side in (KEYS, VALUES))
             self._clear()
             self._add(keys, values)
         elif kept < length:
@@ -287,7 +305,9 @@ class PackedLayer(DynamicLayer):
             self._select(editing.selected(self.store, chosen))
 
     def _select(self, selection: Store) -> None:
+        is_fitted = self.is_fitted
         self._hold(selection)
+        self.is_fitted = is_fitted
 
     def move(self, device: torch.device) -> None:
         self._prepare_to_change()
@@ -321,7 +341,7 @@ class PackedLayer(DynamicLayer):
         state = {name: value for name, value in vars(self).items() if not isinstance(value, Store | Backend)}
         if self.store is not None:
             state["contents"] = (self.store.pool, self.store.rows, self.store.policy, self.lengths())
-        return state | {"store": None, "_latest_step": None, "_loans": []}
+        return state | {"store": None, "_latest_step": None, "_loans": [], "_fit_report": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         contents = state.pop("contents", None)

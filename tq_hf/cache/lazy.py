@@ -11,9 +11,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils._pytree import tree_map_only
 
 from tq_kernels.format import KEYS, VALUES
+from tq_kernels.torch_private import tensor_without_storage, tree_map_only, without_subclass_functions
 
 from .sdpa import AttentionCall
 
@@ -46,7 +46,7 @@ class StandIn(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclass_functions():
                 return func(*args, **kwargs)
         result = None
         if func is scaled_dot_product_attention:
@@ -72,7 +72,7 @@ def _stand_in(step: Step, side: int, heads: int, sizes: tuple[int, ...], dtype: 
     if torch.compiler.is_compiling():  # NaN, so that whatever goes around `__torch_function__` is loud
         made = torch.full((), torch.nan, dtype=dtype, device=device).expand(sizes).as_subclass(StandIn)
     else:
-        made = Tensor._make_wrapper_subclass(_EagerStandIn, sizes, dtype=dtype, device=device)  # type: ignore[arg-type]
+        made = tensor_without_storage(_EagerStandIn, sizes, dtype=dtype, device=device)
     made.step, made.side, made.heads, made.sizes, made.place, made.repeated = step, side, heads, sizes, device, None
     return made
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tq_kernels.format import KEYS, PAGE, VALUES, page_count
-from tq_kernels.plan import plan_of
+from tq_kernels.format import KEYS, PAGE, VALUES, Codec, page_count
+from tq_kernels.plan import Plan, plan_of
 from tq_kernels.pool import Codebook, Pool
 from tq_kernels.store import Count, Rows, Store
 
@@ -41,7 +41,7 @@ def restore(file: OpenFile, layers: list[Any]) -> None:
         if entry["kind"] != kind_of(layer):
             raise ValueError(f"its layer {key} is {entry['kind']}, but this config makes it {kind_of(layer)}.")
         if "packed" in entry:
-            _restore_packed(file, name, entry, layer)
+            _restore_packed(file, name, entry, layer, siblings=list(entries.values()))
         if "length" in entry:
             _restore_exact(file, name, entry, layer)
         if "started" in entry:
@@ -63,7 +63,9 @@ def _restore_recurrent_lengths(entries: list[dict[str, Any]], layers: list[Any])
         layer.cumulative_length_linear.fill_(length)
 
 
-def _restore_packed(file: OpenFile, name: str, entry: dict[str, Any], layer: PackedLayer) -> None:
+def _restore_packed(
+    file: OpenFile, name: str, entry: dict[str, Any], layer: PackedLayer, siblings: list[dict[str, Any]]
+) -> None:
     packed, recent = (require_integer(f"{name}'s {field}", entry[field], 0) for field in ("packed", "recent"))
     policy, sink_slots = layer.policy, layer.settings.options.recipe.sinks
     stored = [read_codec(file, number, centred=policy.granule == PAGE) for number in entry["codecs"]]
@@ -71,7 +73,7 @@ def _restore_packed(file: OpenFile, name: str, entry: dict[str, Any], layer: Pac
     if file.version == 1:
         plan = plan_of(codecs * file.tensor(f"{name}.keys.order", torch.int16, None, None, None).shape[1])
     else:
-        plan = plan_of([codecs[require_integer("A block's codec", number, 0)] for number in entry["blocks"]], codecs)
+        plan = _plan(entry, codecs, siblings)
     codebook = layer.settings.codebook(plan, torch.empty(0, device=file.device).device, dict(stored))
     read = _read_version_1 if file.version == 1 else _read_contents
     contents = read(file, name, codebook, packed=packed, recent=recent, sink_slots=sink_slots)
@@ -92,6 +94,17 @@ def _restore_packed(file: OpenFile, name: str, entry: dict[str, Any], layer: Pac
     store.count(Count.SINKS).copy_((contents.sink_positions >= 0).sum(1))
     store.count(Count.FITTED).copy_(contents.fitted)
     layer.adopt(store, length=packed + recent, packed=packed)
+
+
+def _plan(entry: dict[str, Any], codecs: list[Codec], siblings: list[dict[str, Any]]) -> Plan:
+    """It knows the tiers of every layer with the same codecs, as in a cache that was never saved."""
+
+    def blocks_of(own: dict[str, Any]) -> list[Codec]:
+        return [codecs[require_integer("A block's codec", number, 0)] for number in own["blocks"]]
+
+    alike = [blocks_of(own) for own in siblings if own.get("codecs") == entry["codecs"]]
+    tiers = {tier for blocks in alike for tier in zip(blocks[KEYS::2], blocks[VALUES::2], strict=True)}
+    return plan_of(blocks_of(entry), codecs, tiers)
 
 
 def _check(name: str, contents: _Contents, *, key_dim: int, packed: int) -> None:

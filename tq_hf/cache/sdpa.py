@@ -1,18 +1,12 @@
 """One call of scaled_dot_product_attention."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-
-def _has_flash(query: Tensor) -> bool:
-    """On CUDA, only FlashAttention takes grouped heads, and it needs 16-bit floats and compute capability 8.0."""
-    if not query.is_cuda:
-        return True
-    return query.dtype.itemsize == 2 and torch.cuda.get_device_capability(query.device)[0] >= 8
+from tq_kernels.sdpa import grouped_sdpa
 
 
 class AttentionCall(NamedTuple):
@@ -33,23 +27,13 @@ class AttentionCall(NamedTuple):
 
     def over(self, keys: Tensor, values: Tensor) -> Tensor:
         """Ordinary SDPA over dense keys and values, whose heads are never repeated."""
-        query, mask = self.query, self.mask
-        keys, values, group = keys.to(query.dtype), values.to(query.dtype), query.shape[1] // keys.shape[1]
+        query, keys, values = self.query, keys.to(self.query.dtype), values.to(self.query.dtype)
+        mask = None if self.mask is None else self.mask[..., : keys.shape[2]]  # a fixed cache's covers its spare room
         if self.own_attention is not None:
             return self.own_attention(query, keys, values, mask)
-        options: dict[str, Any] = {"dropout_p": self.dropout, "is_causal": self.is_causal, "scale": self.scale}
-        if (
-            group == 1
-            or query.is_cpu
-            or (mask is None and keys.shape[3] == values.shape[3] <= 256 and _has_flash(query))
-        ):
-            return scaled_dot_product_attention(query, keys, values, mask, enable_gqa=group > 1, **options)
-        # Elsewhere SDPA's grouped form would fall back to a quadratic attention matrix.
-        parts = []
-        for member in range(group):
-            own_mask = mask if mask is None or mask.shape[1] == 1 else mask[:, member::group]
-            parts.append(scaled_dot_product_attention(query[:, member::group], keys, values, own_mask, **options))
-        return torch.stack(parts, 2).flatten(1, 2)
+        return grouped_sdpa(
+            query, keys, values, mask, dropout_p=self.dropout, is_causal=self.is_causal, scale=self.scale
+        )
 
     def real_tokens(self, new_tokens: int) -> Tensor | None:
         """Bool [batch or 1, keys]: the tokens that some query sees, and so are not padding."""

@@ -14,6 +14,8 @@ from tq_kernels.tensors import plain_tensors
 from ..recipes.options import Options
 from ..recipes.tables import build_tables
 
+_LOGIT_ERROR_LIMIT = 1.0  # an error this large changes attention weights by a factor of e
+
 
 class Settings:
     """The options, the codebooks made so far, and what the user has been warned of."""
@@ -52,8 +54,8 @@ class Settings:
             self.warnings.add(message)
             warnings.warn(message, stacklevel=2)
 
-    def warn_of_noise(self, layer: int, logit_error: float) -> None:
-        if layer not in self.noisy_layers:
+    def warn_if_noisy(self, layer: int, logit_error: float) -> None:
+        if logit_error > _LOGIT_ERROR_LIMIT and layer not in self.noisy_layers:
             self.noisy_layers.append(layer)
             self.warn_once(
                 f"TurboQuantCache cannot hold layer {layer} at this size: its keys are so large that attention logits "

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tq_kernels import operations, registered
+from tq_kernels import operations, registered, self_check
 from tq_kernels.calls import Attention, Observed
 from tq_kernels.format import KEYS, VALUES
 from tq_kernels.store import UNLIMITED, Store
@@ -17,12 +17,13 @@ _SLOW = (
     "The fused kernel needs attn_implementation='sdpa' (or tq_hf.enable, for Gemma 2 and gpt-oss), a model that "
     "hands its cached keys and values straight to attention, and under torch.compile a cache with max_cache_len."
 )
+_NOTHING = Observed()
 
 
 class LayerStep:
     """The stand-ins cover the positions `start` to `stop` - 1.
 
-    length: the layer's, new tokens included. None in a fixed cache's short steps, which must not depend on it.
+    length: the layer's, new tokens included. None in a graph, which must not depend on it.
     packed: how many tokens are in pages, where the length is known
     """
 
@@ -63,36 +64,43 @@ class LayerStep:
         return tokens
 
     def attend(self, call: AttentionCall) -> Tensor:
-        if self.filled is not None and call.mask is not None:
-            call = call._replace(mask=call.mask[..., : self.filled])
-        inputs = (*self.new, call.query, call.mask, call.sink_logits)
-        differentiable = torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in inputs)
-        store = self.store
-        self.layer.path = "fused"
-        if self.length == self.new_tokens:
-            return call.over(*self.new)
-        if differentiable or call.dropout or call.is_causal or self.is_stale or call.query.dtype == torch.float64:
-            self.layer.path = "dense"
-            stop = self.stop if self.length is None else self.length
-            return call.over(self._read(KEYS, stop), self._read(VALUES, stop))
-        if self.packed == 0 and self.is_open and self.filled:  # so the tail has not wrapped around
-            tail = store.rows.exact.narrow(1, store.sink_slots + self.start, self.filled).transpose(1, 2)
-            return call.over(*tail.split([store.key_dim, store.value_dim], 3))
-        if not self.layer.backend.fuses(store) or operations.is_long(store, call.query):
-            self.layer.path = "chunked"
-        window = self.layer.window
+        layer, store, query = self.layer, self.store, call.query
         attention = Attention(
             scale=call.scale,
             mask=call.mask,
             mask_start=self.start,
             softcap=call.softcap,
             sink_logits=call.sink_logits,
-            lookback=UNLIMITED if window is None else min(UNLIMITED, window - 1 + self.new_tokens),
+            lookback=UNLIMITED if layer.window is None else min(UNLIMITED, layer.window - 1 + self.new_tokens),
+            lengths=() if self.length is None else (self.length,),
         )
-        return registered.attend(self.layer.backend, store, call.query, attention)
+        is_double = query.dtype == torch.float64
+        layer.path = "fused"
+        if self.length == self.new_tokens:
+            if not is_double:  # so that the kernel compiles now, and not in the middle of the answer
+                self_check.fuses(layer.backend, store, query, attention, ragged=False)
+            return call.over(*self.new)
+        if is_double or call.dropout or call.is_causal or self.is_stale or self._needs_gradients(call):
+            layer.path = "dense"
+            stop = self.stop if self.length is None else self.length
+            return call.over(self._read(KEYS, stop), self._read(VALUES, stop))
+        if self.packed == 0 and self.is_open and self.filled:  # so the tail has not wrapped around
+            tail = store.rows.exact.narrow(1, store.sink_slots + self.start, self.filled).transpose(1, 2)
+            return call.over(*tail.split([store.key_dim, store.value_dim], 3))
+        output = registered.attend(layer.backend, store, query, attention)
+        if not layer.backend.fuses(store) or operations.is_long(store, query):
+            layer.path = "chunked"
+        return output
+
+    def _needs_gradients(self, call: AttentionCall) -> bool:
+        if not torch.is_grad_enabled():
+            return False
+        return any(
+            one is not None and one.requires_grad for one in (*self.new, call.query, call.mask, call.sink_logits)
+        )
 
     def observe(self, call: AttentionCall) -> None:
-        observed = Observed()
+        observed = _NOTHING
         if self.is_open and self.layer.needs_packing():
             heeds_queries = self.layer.settings.options.recipe.heeds_queries
             observed = Observed(

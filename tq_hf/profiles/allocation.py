@@ -14,7 +14,7 @@ from ..recipes.adaptive import AdaptiveRecipe, split_points
 from ..recipes.options import Allocation, Tier
 from ..recipes.recipe import Ceilings, token_bits
 
-TIERS = 4  # at most. Each is one more GPU kernel to compile and to launch, and a fifth gains little
+TIERS = 4  # at most. Each is one more copy of the GPU's inner loop to compile, and a fifth gains little
 _FLOOR = 0.02  # of the mean sensitivity, added to every head: one that was idle on these passages may not stay so
 _NOISE_ATTRACTION = 3.0  # noisy logits draw attention that they do not deserve, which gradients cannot see
 _SATURATION = 1.0  # of that effect's exponent: charged more, a model with huge keys would starve its values

@@ -49,7 +49,7 @@ class Allocation:
                 f"of size {key_dim}. A profile cannot be used under tensor parallelism, or with another model."
             )
         blocks = [codec for tier in own for codec in self.tiers[tier]]
-        return plan_of(blocks, known=[codec for tier in self.tiers for codec in tier])
+        return plan_of(blocks, known=[codec for tier in self.tiers for codec in tier], known_tiers=self.tiers)
 
 
 @dataclass(frozen=True)

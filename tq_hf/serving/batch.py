@@ -8,10 +8,12 @@ from torch import Tensor
 from tq_kernels import operations
 from tq_kernels.backend import Backend
 from tq_kernels.calls import Attention, Observed, Spans
-from tq_kernels.store import Rows, Store
+from tq_kernels.store import Store
+from tq_kernels.tensors import sent_to
 
 from ..cache import editing
 from ..cache.sdpa import AttentionCall
+from ..recipes.recipe import Recipe
 
 
 class Request(NamedTuple):
@@ -21,22 +23,47 @@ class Request(NamedTuple):
     past: int
     tokens: int
 
+    @property
+    def length(self) -> int:
+        return self.past + self.tokens
+
+
+class Chunk(NamedTuple):
+    """Several tokens of one request's prompt."""
+
+    request: Request
+    places: slice  # among the batch's tokens
+    spans: Spans
+
 
 class Batch:
     """Requests that decode share one kernel call a layer. A prompt's chunk runs by itself, as it does in `generate`."""
 
-    def __init__(self, requests: list[Request], device: torch.device) -> None:
-        self.chunks: list[tuple[Request, slice]] = []
-        rows, places, first = [], [], 0
+    def __init__(self, requests: list[Request], recipe: Recipe, device: torch.device) -> None:
+        self.heeds_queries, policy = recipe.heeds_queries, recipe.policy
+        self.chunks: list[Chunk] = []
+        decoding, places, first = [], [], 0
         for request in requests:
             if request.tokens == 1:
-                rows.append(request.row)
+                decoding.append(request)
                 places.append(first)
             else:
-                self.chunks.append((request, slice(first, first + request.tokens)))
+                self.chunks.append(
+                    Chunk(request, slice(first, first + request.tokens), Spans([request.row], [request.tokens], device))
+                )
             first += request.tokens
-        self.decoding = Spans(rows, [1] * len(rows), device) if rows else None
-        self.decoding_places = torch.tensor(places, dtype=torch.long, device=device) if self.chunks else slice(None)
+        self.spans = Spans([own.row for own in decoding], [1] * len(decoding), device) if decoding else None
+        self.lengths = [own.length for own in decoding]
+        self.places = sent_to(device, places, torch.long) if self.chunks and decoding else None
+
+        def is_fitted(length: int) -> bool:
+            return policy.packable(length) > recipe.sinks
+
+        # A row gathers its queries until it is fitted.
+        self.needs_packing = any(
+            policy.packable(own.length) > policy.packable(own.past) or not is_fitted(own.past) for own in decoding
+        )
+        self.fits_a_row = any(is_fitted(own.length) and not is_fitted(own.past) for own in requests)
 
 
 class BatchStep:
@@ -45,9 +72,8 @@ class BatchStep:
     filled: int | None = None
     is_decoded = False
 
-    def __init__(self, batch: Batch, backend: Backend, store: Store, new: tuple[Tensor, Tensor], heeds_queries: bool):
-        self.batch, self.backend, self.store, self.heeds_queries = batch, backend, store, heeds_queries
-        self.keys, self.values = new
+    def __init__(self, batch: Batch, backend: Backend, store: Store, keys: Tensor, values: Tensor) -> None:
+        self.batch, self.backend, self.store, self.keys, self.values = batch, backend, store, keys, values
 
     def dense(self, side: int) -> NoReturn:
         raise NotImplementedError(
@@ -59,35 +85,42 @@ class BatchStep:
         pass
 
     def attend(self, call: AttentionCall) -> Tensor:
-        # For a single token, transformers may have folded the query heads.
-        query = call.query_by_token(self.keys.shape[2])
-        assert query is not None
+        query, batch = call.query, self.batch
+        if query.shape[2] != self.keys.shape[2]:  # for a single token, transformers may have folded the query heads
+            unfolded = query.reshape(1, -1, 1, query.shape[3])
+            return self.attend(call._replace(query=unfolded)).view(*query.shape[:3], -1)
+        if not batch.chunks:
+            return self._run_decoding(query, self.keys, self.values, call.scale)
         output = query.new_empty((*query.shape[:3], self.store.value_dim))
-        if self.batch.decoding is not None:
-            places = self.batch.decoding_places
-            output[:, :, places] = self._run(self.store, call._replace(query=query), places, self.batch.decoding)
-        for request, places in self.batch.chunks:
-            output[:, :, places] = self._run_chunk(request, call, places)
-        return output.view(*call.query.shape[:3], -1)
-
-    def _run_chunk(self, request: Request, call: AttentionCall, places: slice) -> Tensor:
-        """The row borrows a tail that is long enough for the chunk."""
-        rows = Rows(*(tensor[request.row : request.row + 1] for tensor in self.store.rows))
-        own = Store(self.store.pool, rows, self.store.policy)
-        exact = editing.exact_with_tail(own, own.tail_slots + request.tokens)
-        longer = Store(own.pool, rows._replace(exact=exact), own.policy)
-        output = self._run(longer, call, places, None, is_first=request.past == 0)
-        rows.exact.copy_(editing.exact_with_tail(longer, own.tail_slots))
+        if batch.places is not None:
+            own_query, keys, values = (own.index_select(2, batch.places) for own in (query, self.keys, self.values))
+            output.index_copy_(2, batch.places, self._run_decoding(own_query, keys, values, call.scale))
+        for chunk in batch.chunks:
+            output[:, :, chunk.places] = self._run_chunk(chunk, call)
         return output
 
-    def _run(
-        self, store: Store, call: AttentionCall, places: Tensor | slice, spans: Spans | None, is_first: bool = False
-    ) -> Tensor:
+    def _observed(self, query: Tensor, scale: float) -> Observed:
+        return Observed(query if self.batch.heeds_queries else None, scale)
+
+    def _run_decoding(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        backend, store, batch = self.backend, self.store, self.batch
+        operations.append(backend, store, keys, values, batch.spans)
+        output = operations.attend(backend, store, query, Attention(scale, lengths=batch.lengths), batch.spans)
+        if batch.needs_packing:
+            operations.pack(backend, store, self._observed(query, scale), batch.spans)
+        return output
+
+    def _run_chunk(self, chunk: Chunk, call: AttentionCall) -> Tensor:
+        request, places, spans = chunk
         query, keys, values = call.query[:, :, places], self.keys[:, :, places], self.values[:, :, places]
-        operations.append(self.backend, store, keys, values, spans)
-        if is_first:
+        row = slice(request.row, request.row + 1)
+        longer = editing.borrow_tail(self.store, request.tokens, row)
+        operations.append(self.backend, longer, keys, values, spans)
+        if request.past == 0:
             output = call._replace(query=query, is_causal=True).over(keys, values)
         else:
-            output = operations.attend(self.backend, store, query, Attention(call.scale, causal=True), spans)
-        operations.pack(self.backend, store, Observed(query if self.heeds_queries else None, call.scale), spans)
+            attention = Attention(call.scale, causal=True, lengths=(request.length,))
+            output = operations.attend(self.backend, longer, query, attention, spans)
+        operations.pack(self.backend, longer, self._observed(query, call.scale), spans)
+        editing.return_tail(self.store, longer, row)
         return output

@@ -1,6 +1,10 @@
 """`enable`: every cache that a model makes for itself from then on is a compressed one."""
 
+import collections
+import copy
+import gc
 import warnings
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -38,6 +42,10 @@ def enable(model: Any, **options: Any) -> "Enabled":
 _REPLACED = ("_prepare_cache_for_generation", "init_continuous_batching")
 
 
+class _Lease:
+    """Lives as long as a lent cache and its shallow copies do."""
+
+
 class Enabled:
     """transformers lets no third party choose a cache, so two of the model's methods are shadowed on the instance."""
 
@@ -53,12 +61,14 @@ class Enabled:
         for name in _REPLACED:
             setattr(model, name, getattr(self, f"_{name.lstrip('_')}"))
         self._is_active = True
+        self._spare: collections.deque[TurboQuantCache] = collections.deque(maxlen=1)
 
     def remove(self) -> None:
         if not self._is_active:
             return
         self._is_active = False
         self._hook.remove()
+        self._spare = collections.deque(maxlen=1)  # a cache that is still in use goes back to the old one, and is freed
         for name in _REPLACED:
             delattr(self._model, name)
         if self._changed_attention:
@@ -74,7 +84,20 @@ class Enabled:
 
     @torch.compiler.disable
     def _new_cache(self) -> TurboQuantCache:
-        return TurboQuantCache(self._model.config, **self._options)
+        if self._options.get("max_cache_len") is None:
+            return TurboQuantCache(self._model.config, **self._options)
+        # A compiled graph belongs to a fixed cache's buffers, so they are lent again once nobody holds the cache.
+        if not self._spare:
+            gc.collect()  # compiling leaves the first call's cache in a cycle of references
+        try:
+            owner = self._spare.pop()
+        except IndexError:
+            owner = TurboQuantCache(self._model.config, **self._options)
+        owner.reset()
+        lent = copy.copy(owner)
+        lent.lease = _Lease()
+        weakref.finalize(lent.lease, self._spare.append, owner)
+        return lent
 
     def _prepare_cache_for_generation(
         self, config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any

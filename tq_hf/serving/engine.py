@@ -1,6 +1,7 @@
 """transformers' continuous batching on packed pages. Every use of that engine's private parts is in this file."""
 
 import copy
+import functools
 import logging
 from typing import Any, NoReturn
 
@@ -13,18 +14,17 @@ from transformers.generation.continuous_batching.continuous_api import (
     ContinuousBatchingManager,
     ContinuousBatchProcessor,
 )
+from transformers.generation.continuous_batching.model_runner import ModelRunner
 from transformers.generation.continuous_batching.scheduler import SCHEDULER_MAPPING
 
 from tq_kernels.format import PAGE, divide_up, page_count
-from tq_kernels.selection import select_backend
 from tq_kernels.tensors import plain_tensors
 
-from ..cache import editing
 from ..cache.cache import TurboQuantCache
 from ..cache.growing import GrowingLayer
-from ..cache.lazy import stand_ins
 from ..cache.settings import Settings
-from .batch import Batch, BatchStep, Request
+from .batch import Request
+from .layers import ServedLayers
 from .memory import LayerShape, Layout
 
 # The engine keeps its books under these two names. A request's exact tokens are, in effect, a sliding window.
@@ -62,27 +62,36 @@ class _RowAllocator(_Allocator):
 class PackedPagedCache(PagedAttentionCache):
     max_single_request_tokens: int
 
-    def __init__(self, layout: Layout, config: Any, batching: Any, device: torch.device) -> None:
-        self.layout = layout
-        self.context = _context(config)
+    def __init__(self, layout: Layout, config: Any, batching: Any, device: torch.device, context: int) -> None:
+        self.layout, self.context = layout, context
         with plain_tensors(device):
             super().__init__(config, batching, device, cached_tensor_meta={}, dtype=layout.dtype)
-            longest = min(self.context, self.max_single_request_tokens)
-            self.stores = layout.stores(self.cache_tensor, page_count(longest))
-        self.max_single_request_tokens = longest
-        self.backend = select_backend(layout.settings.backend, device)
-        self._requests: list[Request] = []  # of the forward that is being prepared
-        self._batch: Batch | None = None
-        self._pages_by_row: dict[int, list[int]] = {}  # as the device's page table has them
+            self.max_single_request_tokens = min(context, self.max_single_request_tokens)
+            stores = layout.stores(self.cache_tensor, page_count(self.max_single_request_tokens))
+        self.served = ServedLayers(layout.settings, stores, query_heads=config.num_attention_heads)
 
     def _create_allocator(self, *ignored: Any) -> _Allocator:
         self.cache_allocators[_ROWS] = _RowAllocator(1, self.layout, self.layout.sector_bytes)
         return _PageAllocator(0, self.layout, self.layout.block_bytes)
 
-    def _max_num_sectors(self, available_bytes: int, *costs: Any) -> int:
-        beside = self.layout.bytes_beside_a_sector(page_count(self.context))
-        share = self.bytes_per_sector / (self.bytes_per_sector + beside)
-        return int(super()._max_num_sectors(int(available_bytes * share), *costs))
+    def _max_num_sectors(
+        self,
+        available_bytes: int,
+        probe_static_bytes: int | None,
+        bytes_per_cache_token: int,
+        pre_lm_head_peak: float,
+        read_cost: float,
+        lm_head_peak: float,
+    ) -> int:
+        """The engine expects a batch to read the whole pool at once. We decode part of one layer of one request."""
+        context, read_cost = _context(self.config), self.layout.dense_token_bytes if self.device.type != "cpu" else 0
+        beside = self.layout.bytes_beside_a_sector(page_count(context))
+        token_bytes = bytes_per_cache_token + beside / self.tokens_per_sector
+        sectors_for = functools.partial(super()._max_num_sectors, available_bytes, probe_static_bytes, token_bytes)
+        sectors = sectors_for(pre_lm_head_peak, read_cost, lm_head_peak)
+        if sectors * self.tokens_per_sector > context:  # no request is as long as the pool
+            sectors = sectors_for(pre_lm_head_peak + read_cost * context, 0, lm_head_peak)
+        return int(sectors)
 
     def can_store_request_tokens(self, state: Any, request_len: int, dry_run: bool = False) -> bool:
         if super().can_store_request_tokens(state, request_len, dry_run):
@@ -100,29 +109,24 @@ class PackedPagedCache(PagedAttentionCache):
         """The engine calls this for each request of the next forward, in order."""
         (row,) = self.cache_allocators[_ROWS].block_table[request_id]
         pages = self.cache_allocators[_PAGES].block_table[request_id]
-        if past_length == 0:
-            for store in self.stores:
-                editing.clear(store, slice(row, row + 1))
-        if pages != self._pages_by_row.get(row):
-            self._pages_by_row[row] = list(pages)
-            self.stores[0].rows.page_table[row, : len(pages)] = torch.tensor(pages, dtype=torch.int32)
-        self._requests.append(Request(row, past_length, query_length))
+        self.served.schedule(Request(row, past_length, query_length), pages)
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        if self._requests:
-            self._batch, self._requests = Batch(self._requests, keys.device), []
-        assert self._batch is not None
-        heeds_queries = self.layout.settings.options.recipe.heeds_queries
-        step = BatchStep(self._batch, self.backend, self.stores[layer_idx], (keys, values), heeds_queries)
-        return stand_ins(step, keys, values, keys.shape[2], keys.dtype)
+        return self.served.update(keys, values, layer_idx)
+
+    def free_blocks(self, request_id: str, no_cache: bool = False) -> None:
+        for row in self.cache_allocators[_ROWS].block_table.get(request_id, ()):
+            self.served.release(row)
+        super().free_blocks(request_id, no_cache)
+
+    def free_all_requests(self, clear_ledgers: bool = False) -> None:
+        self.served.release_all()
+        super().free_all_requests(clear_ledgers)
 
     def perform_cache_copy(self, copy_src_and_dst: dict[str, tuple[list[int], list[int]]]) -> None:
         """For several return sequences: the engine copies what is in its buffer, and this the rest of each row."""
         super().perform_cache_copy(copy_src_and_dst)
-        sources, targets = copy_src_and_dst[_ROWS]
-        for store in self.stores if sources else ():
-            for tensor in editing.small_state(store.rows).values():
-                tensor[targets] = tensor[sources]
+        self.served.fork(*copy_src_and_dst[_ROWS])
 
     def release_memory(self) -> NoReturn:
         raise NotImplementedError("A compressed pool cannot be released during a pause. Stop the manager instead.")
@@ -130,6 +134,7 @@ class PackedPagedCache(PagedAttentionCache):
 
 class _Manager(ContinuousBatchingManager):
     is_compressed = True
+    _is_probing = False
 
     def __init__(self, settings: Settings, model: Any, generation_config: Any, batching: Any, hints: Any) -> None:
         self.settings, self.hints = settings, hints
@@ -159,6 +164,14 @@ class _Manager(ContinuousBatchingManager):
             )
         return processor
 
+    def _run_probe_and_infer_num_sectors(self, cached_tensor_meta: Any) -> int:
+        """On a GPU the engine measures made-up requests, which pay no heed to the model's context."""
+        self._is_probing = True
+        try:
+            return int(super()._run_probe_and_infer_num_sectors(cached_tensor_meta))
+        finally:
+            self._is_probing = False
+
     def _sectors(self, layout: Layout, shapes: list[LayerShape], batching: Any) -> int:
         """`num_blocks` keeps its cost: it stands for the memory of so many uncompressed blocks."""
         sectors = batching.num_sectors
@@ -181,9 +194,14 @@ class _Manager(ContinuousBatchingManager):
         ]
         layout, config = Layout(self.settings, shapes, self.model.dtype), copy.copy(self.model.config.get_text_config())
         config._attn_implementation_internal = "tq_hf"  # for SDPA the engine would build a mask over its whole pool
-        batching.num_sectors = self._sectors(layout, shapes, batching)
+        if self._is_probing:
+            context = batching.num_blocks * batching.page_size
+            rows = min(batching.max_requests_per_batch, ModelRunner._probe_max_rows)
+            batching.num_sectors = rows + divide_up(page_count(context), layout.blocks_a_sector)
+        else:
+            context, batching.num_sectors = _context(config), self._sectors(layout, shapes, batching)
         batching.max_blocks_per_request = 0
-        cache = PackedPagedCache(layout, config, batching, self.model.device)
+        cache = PackedPagedCache(layout, config, batching, self.model.device, context)
         scheduler = SCHEDULER_MAPPING[batching.scheduler_type](
             cache, batching.safety_margin, batching.max_requests_per_batch
         )

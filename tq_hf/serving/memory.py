@@ -33,6 +33,7 @@ class Layout:
         self.policy, self.sink_slots = settings.options.recipe.policy, settings.options.recipe.sinks
         self.tail_slots = self.policy.window + self.policy.granule
         self.plans = [settings.options.plan(index, *shape) for index, shape in enumerate(shapes)]
+        self.dense_token_bytes = dtype.itemsize * max(own.heads * (own.key_dim + own.value_dim) for own in shapes)
         page_bytes = [2 * plan.page_words for plan in self.plans]
         exact_bytes = [self._exact_shape(plan).numel() * dtype.itemsize for plan in self.plans]
         self.page_offsets, pages_end = _offsets(page_bytes)

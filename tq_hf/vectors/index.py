@@ -12,8 +12,7 @@ from torch import Tensor
 from tq_kernels.format import PAGE, Codec, Fit, Segment, page_count
 from tq_kernels.plan import plan_of
 from tq_kernels.pool import Codebook, Pool, grown_capacity
-from tq_kernels.reading import chunks
-from tq_kernels.tensors import norms, plain_tensors, send_by_value
+from tq_kernels.tensors import chunks, norms, plain_tensors, send_by_value
 
 from ..checks import MAX_DIM, require_integer
 from ..files.codecs import CodecWriter, read_blocks, read_codec

@@ -7,20 +7,20 @@ from torch import Tensor
 
 from tq_kernels.format import PAGE, Fit, page_count
 from tq_kernels.pool import Pool
-from tq_kernels.selection import select_backend
+from tq_kernels.selection import backend_for_vectors
 from tq_kernels.tensors import norms
 from tq_kernels.torch_backend.codes import read_codes, write_codes
 
 
 def write(pool: Pool, start: int, vectors: Tensor) -> None:
     """Code float32 vectors [n, dim] from slot `start` on."""
-    backend, codec = select_backend("auto", vectors.device), pool.codebook.plan.codec(0)
+    backend, codec = backend_for_vectors(pool), pool.codebook.plan.codec(0)
     levels, rotation = pool.codebook.tables(codec)
     touched = Pool(pool.codebook, pool.pages[start // PAGE : page_count(start + len(vectors))]).block(0)
     for index, segment in enumerate(codec.segments):
         first = codec.first_coord(index)
         if segment.fit is Fit.RESIDUAL and first:
-            coords = backend.decode(touched, codec, levels).flatten(0, 1).narrow(0, start % PAGE, len(vectors))
+            coords = backend.unpack(touched, codec, levels).flatten(0, 1).narrow(0, start % PAGE, len(vectors))
             vectors = vectors - coords[:, :first] @ rotation[:first]
         backend.encode(pool, index, start, rotation[first : first + segment.channels] @ vectors.T)
         if segment.fit is Fit.RESIDUAL:
@@ -30,7 +30,7 @@ def write(pool: Pool, start: int, vectors: Tensor) -> None:
 
 def scores(pool: Pool, queries: Tensor, slots: range) -> Iterator[tuple[int, Tensor]]:
     """Inner products [queries, vectors] with the vectors in these slots, a part at a time, each with its first slot."""
-    backend, codec = select_backend("auto", queries.device), pool.codebook.plan.codec(0)
+    backend, codec = backend_for_vectors(pool), pool.codebook.plan.codec(0)
     folded = queries @ pool.codebook.tables(codec).rotation.T
     step, stop = backend.pages_to_score(folded), page_count(slots.stop)
     for page in range(slots.start // PAGE, stop, step):

@@ -1,23 +1,26 @@
-"""One layer in Llama-3.1-8B's shapes: the decode step, attention alone, and packing."""
+"""One layer in Llama-3.1-8B's shapes: the decode step, attention alone, packing, and a later turn."""
 
 import copy
 import functools
 import warnings
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from tq_hf.internals import Attention, held_bytes, operations
 
-from ..methods import make_cache
+from ..methods import FULL, make_cache
 from .meters import Result, interleaved, kernel_timer, peak_bytes, require_close, seconds, without_cudnn
 from .shapes import (
     BITS,
     DENSE,
+    DYNAMIC,
     KV_HEADS,
     Size,
     Workload,
@@ -170,3 +173,22 @@ def packing(work: Workload, device: torch.device) -> Iterator[Result]:
     for result in interleaved(f"packing a prompt, {label(size)}", timers, work.layer_rounds).values():
         result.bytes_read = keys.nbytes + values.nbytes
         yield result
+
+
+def later_turn(work: Workload, device: torch.device) -> Iterator[Result]:
+    """Appending and attending many tokens under a mask, through transformers' own attention function."""
+    (past, tokens), config = work.turn_size, llama_8b(1)
+    history = random_tokens(config, (1, past), dtype=work.dtype, device=device)
+    _, keys, values = random_tokens(config, (1, tokens), dtype=work.dtype, device=device)
+    query = torch.randn(1, config.num_attention_heads, tokens, config.head_dim, dtype=work.dtype, device=device)
+    mask = torch.ones(1, 1, tokens, past + tokens, dtype=torch.bool, device=device).tril(past)
+    module = SimpleNamespace(num_key_value_groups=config.num_attention_heads // config.num_key_value_heads)
+
+    def time_turn(method: str) -> float:
+        cache = filled(method, config, *history)
+        return seconds(lambda: sdpa_attention_forward(module, query, *cache.update(keys, values, 0), mask))
+
+    methods = {DYNAMIC: FULL} | {ours(bits): f"turboquant:{bits}" for bits in BITS}
+    timers = {name: functools.partial(time_turn, method) for name, method in methods.items()}
+    case = f"layer turn, {tokens:,} after {past:,}"
+    yield from interleaved(case, timers, work.layer_rounds, warm_up=lambda name: timers[name]()).values()

@@ -13,14 +13,14 @@ from tq_hf import enable
 from tq_hf.internals import held_bytes
 
 from .meters import Result, interleaved
-from .shapes import STOCK, Workload, llama_8b, ours
+from .shapes import STOCK, Workload, narrow_llama_8b, ours
 
 _BLOCK = 256  # tokens, the engine's default
 _BATCH_TOKENS = 1024
 
 
 @contextlib.contextmanager
-def _manager(network: Any, bits: float | None, tokens: int) -> Iterator[Any]:
+def engine(network: Any, bits: float | None, tokens: int) -> Iterator[Any]:
     """With the memory that the stock engine needs for so many tokens."""
     batching = transformers.ContinuousBatchingConfig(
         num_blocks=-(-tokens // _BLOCK), max_batch_tokens=_BATCH_TOKENS, allow_block_sharing=False, safety_margin=0.0
@@ -43,7 +43,7 @@ def requests_held(network: Any, bits: float | None, *, tokens: int, room_for: in
     """Asks the engine's own allocator for requests until it refuses."""
     from transformers.generation.continuous_batching import RequestState
 
-    with _manager(network, bits, room_for * tokens) as manager:
+    with engine(network, bits, room_for * tokens) as manager:
         cache, requests = manager.batch_processor.cache, 0
         while cache.can_store_request_tokens(RequestState(request_id=str(requests), initial_tokens=[]), tokens):
             requests += 1
@@ -51,9 +51,7 @@ def requests_held(network: Any, bits: float | None, *, tokens: int, room_for: in
 
 
 def capacity(work: Workload, device: torch.device) -> Iterator[Result]:
-    """Only the shapes of the heads matter, so one narrow layer stands for the model."""
-    config = llama_8b(1)
-    config.update({"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64, "max_position_embeddings": 8192})
+    config = narrow_llama_8b(1)
     with device:
         network = AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
     tokens = 4096
@@ -71,7 +69,7 @@ def throughput(work: Workload, network: Any) -> Iterator[Result]:
     decoding: dict[str, list[float]] = {STOCK: [], ours(4): []}
 
     def serve(name: str) -> float:
-        with _manager(network, None if name == STOCK else 4, requests * (tokens + work.steps + _BLOCK)) as manager:
+        with engine(network, None if name == STOCK else 4, requests * (tokens + work.steps + _BLOCK)) as manager:
             manager.start()
             manager.add_requests(prompts, max_new_tokens=work.steps, record_timestamps=True)
             results = [manager.get_result(timeout=3600) for _ in prompts]

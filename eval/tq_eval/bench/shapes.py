@@ -32,6 +32,13 @@ def llama_8b(layers: int = 32, kv_heads: int = KV_HEADS) -> LlamaConfig:
     )
 
 
+def narrow_llama_8b(layers: int) -> LlamaConfig:
+    """For where only the shapes of the heads matter."""
+    config = llama_8b(layers)
+    config.update({"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64, "max_position_embeddings": 8192})
+    return config
+
+
 def _smollm2() -> LlamaConfig:
     return _llama(
         num_hidden_layers=30,
@@ -69,6 +76,7 @@ class Workload:
     vectors: int = 1_000_000
     serving_size: Size = (2, 4096)
     ungrouped_size: Size = (1, 4096)
+    turn_size: tuple[int, int] = (8192, 256)  # tokens before a later turn, and in it
     rotated_bytes: int = 1 << 28  # twice the largest cache on a chip
     compiled_batches: tuple[int, ...] = ()  # the largest that fits is timed
     compiler: str = "inductor"
@@ -92,6 +100,7 @@ def workload(device: torch.device, quick: bool) -> Workload:
             vectors=2000,
             serving_size=(2, 512),
             ungrouped_size=(1, 200),
+            turn_size=(400, 64),
             rotated_bytes=1 << 22,
             compiled_batches=(2,),
             compiler="inductor" if device.type == "cuda" else "eager",

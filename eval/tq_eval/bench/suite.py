@@ -26,6 +26,7 @@ def _cases(work: Workload, device: torch.device, part: str, network: Callable[[]
             yield from (measure(work, size, device) for size in work.layer_sizes)
             yield measure(work, work.ungrouped_size, device, kv_heads=32)
         yield layer.packing(work, device)
+        yield layer.later_turn(work, device)
     elif part == "search":
         yield search.single_query(work, device)
     elif part == "model":

@@ -1,5 +1,4 @@
 import ctypes
-import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -8,13 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backend import Appender, Attender, Backend
-from ..calls import Attention, Observed, Spans
+from ..backend import Appender, Attender, Backend, Packer
+from ..calls import Attention, Observed, Part, Spans
 from ..format import PAGE, Codec, divide_up, page_count
+from ..once import once
 from ..plan import Plan
 from ..pool import Blocks, Pool
 from ..store import Store
 from ..tensors import largest_finite
+from ..torch_backend.decode import decode
 from . import codes, float_loops, products
 from .append import AppendCall, append
 from .attend import AttendCall, attend
@@ -31,7 +32,7 @@ def _shares(tasks: int, pages: int, threads: int) -> int:
     return min(threads // math.gcd(threads, tasks), 1 + pages // 2)
 
 
-@functools.cache
+@once
 def _products(plan: Plan, queries: int) -> Any:
     """A Product for each of the plan's entries."""
     records = b""
@@ -43,6 +44,10 @@ def _products(plan: Plan, queries: int) -> Any:
 
 def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
+
+
+def _table(spans: Spans | None) -> int:
+    return 0 if spans is None else spans.table.data_ptr()
 
 
 class NumbaBackend(Backend):
@@ -59,13 +64,16 @@ class NumbaBackend(Backend):
         )
         call_at = with_addresses(call)
 
-        def run(store: Store, keys: Tensor, values: Tensor) -> None:
+        def run(store: Store, keys: Tensor, values: Tensor, spans: Spans | None) -> None:
             threads = torch.get_num_threads() if tokens > PAGE else 1
-            append.run(call_at(keys=keys.data_ptr(), values=values.data_ptr()), threads)
+            append.run(call_at(batch=_table(spans), keys=keys.data_ptr(), values=values.data_ptr()), threads)
 
         return run
 
-    def pack(self, store: Store, observed: Observed, spans: Spans | None) -> None:
+    def packer(self, store: Store, observed: Observed, spans: Spans | None) -> Packer:
+        return self._pack
+
+    def _pack(self, store: Store, observed: Observed, spans: Spans | None) -> None:
         query, real, threads = observed.query, observed.real, torch.get_num_threads()
         tasks = (len(spans.rows) if spans else store.row_count) * store.heads * 2
         scratch = store.rows.stretch.new_empty((threads, 2, max(store.key_dim, store.value_dim), PAGE))
@@ -81,7 +89,7 @@ class NumbaBackend(Backend):
             shares=_shares(tasks, store.tail_slots // PAGE, threads),
             scratch=scratch.data_ptr(),
         )
-        pack.run(to_bytes(call), threads)
+        pack.run(with_addresses(call)(batch=_table(spans)), threads)
 
     def attender(self, store: Store, query: Tensor, attention: Attention, spans: Spans | None) -> Attender:
         batch, query_heads, tokens, _ = query.shape
@@ -116,7 +124,7 @@ class NumbaBackend(Backend):
         )
         unmasked_call_at = with_addresses(call)
 
-        def run(store: Store, query: Tensor, attention: Attention) -> Tensor:
+        def run(store: Store, query: Tensor, attention: Attention, spans: Spans | None) -> Tensor:
             call_at, mask = unmasked_call_at, attention.mask
             if mask is not None:
                 start, itemsize = attention.mask_start, mask.dtype.itemsize
@@ -125,6 +133,7 @@ class NumbaBackend(Backend):
                 )
             output, partial = store.rows.stretch.new_empty(output_shape), store.rows.stretch.new_empty(partial_size)
             arguments = call_at(
+                batch=_table(spans),
                 query=query.data_ptr(),
                 sink_logits=_address(attention.sink_logits),
                 partial=partial.data_ptr(),
@@ -135,7 +144,11 @@ class NumbaBackend(Backend):
 
         return run
 
-    def decode(self, blocks: Blocks, codec: Codec, levels: Tensor) -> Tensor:
+    def decode(self, store: Store, part: Part) -> Tensor:
+        """The rotation is a plain matrix product, which BLAS does best."""
+        return decode(self.unpack, store, part)
+
+    def unpack(self, blocks: Blocks, codec: Codec, levels: Tensor) -> Tensor:
         coords = levels.new_empty((len(blocks.codes), codec.coords, PAGE))
         for index in range(len(codec.segments)):
             _run_products(float_loops.unpack, blocks, codec, levels, index, None, coords[:, codec.first_coord(index) :])

@@ -4,11 +4,11 @@ import functools
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from ..bitpack import WORD_BITS
 from ..format import GROUPS, LANES, PAGE
 from .loops import SUM_LANES, Loop
+from .private import cgutils
 from .simd import FLOAT, INT32, constant, vector
 
 # Words widen to 32 bits with no shuffle if the even tokens come first.

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import float32, int16
-from numba.core import cgutils
 
 from ..format import GROUPS, LANES, PAGE, Segment
 from .loops import SUM_LANES, Loop
 from .memory import Floats, as_words, offset
+from .private import cgutils
 from .runtime import helper
 from .simd import FLOAT, INT8, INT16, INT32, INT64, constant, vector
 

@@ -11,8 +11,9 @@ from typing import Annotated, Any, NamedTuple, TypeVar, get_args
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
+
+from .private import cgutils
 
 Bytes = Annotated[Any, types.CPointer(types.uint8)]
 Words = Annotated[Any, types.CPointer(types.uint16)]

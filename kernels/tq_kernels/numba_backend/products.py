@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numba
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.registry import cpu_target
 
 from ..format import KEYS, Segment
+from ..once import once
 from . import float_loops, integer_loops
 from .loops import Loop, Operands
 from .memory import numba_type, operation
+from .private import cgutils, cpu_features
 from .runtime import compile_cached
 
 _LOOPS: dict[str, Callable[[Loop], None]] = {
@@ -45,7 +45,7 @@ def _emit_loop(typing_context: Any, operands: Any, name: Any, width: Any, curve:
     return types.void(operands, name, width, curve, queries), generate
 
 
-@functools.cache
+@once
 def _compiled(name: str, width: int, curve: int, queries: int) -> Any:
     def product(operands: Any) -> None:
         _emit_loop(operands, name, width, curve, queries)
@@ -59,8 +59,7 @@ def address_of(loop: Callable[[Loop], None], segment: Segment, queries: int = 1)
 
 
 def has_avx2() -> bool:
-    _, _, features = cpu_target.target_context.codegen().magic_tuple()
-    return "+avx2" in features.split(",")
+    return "+avx2" in cpu_features()
 
 
 def product_for(segment: Segment, side: int, queries: int) -> Product:

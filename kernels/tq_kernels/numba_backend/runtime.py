@@ -5,6 +5,7 @@ import functools
 import hashlib
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -14,36 +15,19 @@ import numba
 import torch
 from llvmlite import ir
 from numba import njit, prange, types
-from numba.core import event
-from numba.core.compiler import Compiler
 
+from ..once import once
 from .memory import Bytes, Longs, numba_type, offset, operation, take_ticket
+from .private import HelperCompiler, forget_compiled, on_compiling
 
 # Sums may be reordered so that they vectorize; infinities and NaN keep their meaning.
 _OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
-
-
-class _HelperCompiler(Compiler):
-    """Numba would optimize a helper and make machine code of it, then do both again in each caller up to the kernel.
-
-    This leaves both to the kernel. Should Numba rename what is replaced here, compiling only gets slower.
-    """
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.state.targetctx = self.state.targetctx.subtarget()  # a copy
-        self.state.targetctx.get_executable = _leave_to_the_caller
-
-
-def _leave_to_the_caller(library: Any, *_: Any) -> Any:
-    library._optimize_final_module = lambda: None
-    library._finalize_final_module = functools.partial(setattr, library, "_finalized", True)
-    return [library].copy  # as its entry point: any distinct built-in will do, since it is never called
+_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 
 
 # Only kernels can call these.
 _only_linked = functools.partial(
-    njit, no_cpython_wrapper=True, no_cfunc_wrapper=True, pipeline_class=_HelperCompiler, **_OPTIONS
+    njit, no_cpython_wrapper=True, no_cfunc_wrapper=True, pipeline_class=HelperCompiler, **_OPTIONS
 )
 helper, inlined = _only_linked(), _only_linked(forceinline=True)
 
@@ -59,28 +43,25 @@ def source_digest() -> str:
 source_digest()  # of the files as they were imported
 
 
-@functools.cache
+@once
 def _say_once(message: str) -> None:
     logging.getLogger("tq_hf").warning(message)
 
 
-class _Announcer(event.Listener):
-    def on_start(self, started: Any) -> None:
-        _say_once("tq-hf: compiling its CPU kernels. This takes some seconds, once for this installation.")
-
-    def on_end(self, ended: Any) -> None:
-        pass
+def _announce() -> None:
+    _say_once("tq-hf: compiling its CPU kernels. This takes some seconds, once for this installation.")
 
 
 def compile_cached(compiler: Callable[..., Any], function: Any, variant: str = "") -> Any:
     """Numba notices changes only in a kernel's own file, so the name on disk carries a digest of all of them."""
     function.__qualname__ = f"{function.__name__}{variant}_{source_digest()}"
-    with event.install_listener("numba:run_pass", _Announcer()):
+    with on_compiling(_announce):
         try:
             return compiler(cache=True, **_OPTIONS)(function)
-        except RuntimeError as error:
+        except Exception as error:  # unpickling a damaged file can raise anything
             if "cannot cache function" not in str(error):
-                raise
+                forget_compiled(function)
+                return compiler(cache=True, **_OPTIONS)(function)
         _say_once(
             "tq-hf has no writable folder for its compiled CPU kernels, so every process compiles them again. "
             "To keep them, set NUMBA_CACHE_DIR to a writable folder."
@@ -111,14 +92,11 @@ class Kernel:
 
     def __init__(self, worker: Callable[[Any, Any, int], None]) -> None:
         self.worker = worker
-
-    @functools.cached_property
-    def _compiled(self) -> "_Compiled":
-        signature = types.void(numba_type(Bytes), numba_type(Longs), types.int64)
-        code = compile_cached(functools.partial(numba.cfunc, signature), self.worker)
-        return _Compiled(code, code.address, _WORKER(code.address))
+        self._compiled: _Compiled | None = None
 
     def run(self, call: bytes, threads: int) -> None:
+        if self._compiled is None:
+            self._compiled = _compile(self.worker)
         compiled, progress = self._compiled, _Progress()
         if threads > 1 and _team.is_usable:
             _team.run(compiled.address, call, progress, threads)
@@ -132,6 +110,13 @@ class _Compiled(NamedTuple):
     on_this_thread: Any
 
 
+@once
+def _compile(worker: Callable[[Any, Any, int], None]) -> _Compiled:
+    signature = types.void(numba_type(Bytes), numba_type(Longs), types.int64)
+    code = compile_cached(functools.partial(numba.cfunc, signature), worker)
+    return _Compiled(code, code.address, _WORKER(code.address))
+
+
 @operation(types.void, types.int64, types.UniTuple(types.int64, 3))
 def _call_worker(builder: Any, address: Any, arguments: Any) -> None:
     worker = builder.inttoptr(address, ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 3).as_pointer())
@@ -143,11 +128,28 @@ def _spread(worker: int, call: int, progress: int, threads: int) -> None:
         _call_worker(worker, (call, progress, numba.int64(thread)))
 
 
+def _has_started_threads() -> bool:
+    """For this package or for any other."""
+    try:
+        numba.threading_layer()
+    except ValueError:
+        return False
+    return True
+
+
+def _is_forked() -> bool:
+    """Whether Linux has marked this process as forked, with no program loaded since."""
+    if sys.platform != "linux":
+        return False
+    flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+    return bool(flags & _FORKED_WITHOUT_EXEC)
+
+
 class _Team:
     """Numba's threads, which on Linux are torch's own. With one torch thread they are never started."""
 
     def __init__(self) -> None:
-        self.is_usable = True
+        self.is_usable = not (_has_started_threads() and _is_forked())
         self.spread: Any = None
         self.lock = threading.Lock()  # Numba's fallback threading layer aborts if two threads enter it together
         self.of_thread = threading.local()
@@ -170,7 +172,8 @@ class _Team:
 
     def leave_behind(self) -> None:
         """OpenMP's threads do not survive a fork, so a child of a process that has started them works alone."""
-        self.is_usable = self.is_usable and self.spread is None
+        self.is_usable = self.is_usable and not _has_started_threads()
+        self.lock = threading.Lock()
 
 
 _team = _Team()

@@ -138,9 +138,8 @@ def tensor_view(tensor: Tensor | None) -> Any:
 
 
 def batch_view(store: Store, spans: Spans | None, tokens: int) -> Any:
-    if spans is None:
-        return to_bytes(BatchView(table=0, spans=store.row_count, tokens=tokens))
-    return to_bytes(BatchView(table=spans.table.data_ptr(), spans=len(spans.rows), tokens=tokens))
+    """Each call fills in the table's address."""
+    return to_bytes(BatchView(table=0, spans=len(spans.rows) if spans else store.row_count, tokens=tokens))
 
 
 read_entry = reader(Entry, integer=types.int32)

@@ -1,53 +1,61 @@
-import functools
-
 import torch
 from torch import Tensor
 
-from ..backend import Appender, Attender, Backend
-from ..calls import Attention, Observed, Spans, spans_of
+from ..backend import Appender, Backend, Packer
+from ..calls import Observed, Part, Spans, spans_of
 from ..format import PAGE, Codec, page_count
 from ..pool import Blocks, Pool
 from ..store import Count, Store
 from ..tensors import plain_tensors
 from . import codes
-from .attend import attend_in_chunks
+from .decode import decode
 from .pack import pack_row
 
 
 def _append(store: Store, keys: Tensor, values: Tensor, spans: Spans | None) -> None:
     with plain_tensors(store.device):
-        for span in spans_of(spans, store.row_count, keys.shape[2]):
-            counts, exact = store.rows.counts[span.row], store.rows.exact[span.row]
-            length = counts[Count.LENGTH] + span.tokens
-            fits = (length <= store.policy.max_length) & (length - counts[Count.PACKED] <= store.tail_slots)
-            fits &= counts[Count.OVERFLOWED] == 0
-            slots = store.tail_slot(counts[Count.LENGTH] + torch.arange(span.tokens, device=store.device))
-            new = [side[span.entry].narrow(1, span.first, span.tokens).transpose(0, 1) for side in (keys, values)]
-            exact[slots] = torch.where(fits, torch.cat(new, 2), exact[slots])
-            counts[Count.LENGTH] = torch.where(fits, length, counts[Count.LENGTH])
-            counts[Count.OVERFLOWED] = ~fits
+        if spans is None:
+            _append_to_rows(store, slice(None), keys, values)
+        for span in spans.spans if spans else ():
+            own_keys, own_values = (side.narrow(2, span.first, span.tokens) for side in (keys, values))
+            _append_to_rows(store, slice(span.row, span.row + 1), own_keys, own_values)
+
+
+def _append_to_rows(store: Store, rows: slice, keys: Tensor, values: Tensor) -> None:
+    counts, exact, tokens = store.rows.counts[rows], store.rows.exact[rows], keys.shape[2]
+    before = counts[:, Count.LENGTH]
+    fits = (before <= store.policy.max_length - tokens) & (counts[:, Count.OVERFLOWED] == 0)
+    fits &= before + tokens - counts[:, Count.PACKED] <= store.tail_slots
+    slots = store.tail_slot(before[:, None] + torch.arange(tokens, device=store.device))
+    places = (torch.arange(len(exact), device=store.device)[:, None], slots)
+    exact[places] = torch.where(fits[:, None, None, None], torch.cat([keys, values], 3).transpose(1, 2), exact[places])
+    counts[:, Count.LENGTH] += tokens * fits
+    counts[:, Count.OVERFLOWED] = ~fits
+
+
+def _pack(store: Store, observed: Observed, spans: Spans | None) -> None:
+    tokens = 0 if observed.query is None else observed.query.shape[2]
+    with plain_tensors(store.device):
+        for span in spans_of(spans, store.row_count, tokens):
+            pack_row(store, observed, span)
 
 
 class TorchBackend(Backend):
     name = "torch"
-
-    def fuses(self, store: Store) -> bool:
-        return False
+    is_compiled = False
+    why_unfused = "the torch back end has no fused kernel"
 
     def appender(self, store: Store, keys: Tensor, values: Tensor, spans: Spans | None) -> Appender:
-        return functools.partial(_append, spans=spans)
+        return _append
 
-    def pack(self, store: Store, observed: Observed, spans: Spans | None) -> None:
-        tokens = 0 if observed.query is None else observed.query.shape[2]
-        with plain_tensors(store.device):
-            for span in spans_of(spans, store.row_count, tokens):
-                pack_row(store, observed, span)
+    def packer(self, store: Store, observed: Observed, spans: Spans | None) -> Packer:
+        return _pack
 
-    def attender(self, store: Store, query: Tensor, attention: Attention, spans: Spans | None) -> Attender:
-        return functools.partial(attend_in_chunks, self, spans=spans)
+    def decode(self, store: Store, part: Part) -> Tensor:
+        return decode(self.unpack, store, part)
 
-    def decode(self, blocks: Blocks, codec: Codec, levels: Tensor) -> Tensor:
-        return codes.decode(blocks, codec, levels)
+    def unpack(self, blocks: Blocks, codec: Codec, levels: Tensor) -> Tensor:
+        return codes.unpack(blocks, codec, levels)
 
     def encode(self, pool: Pool, segment: int, start: int, coords: Tensor) -> None:
         codec = pool.codebook.plan.codec(0)

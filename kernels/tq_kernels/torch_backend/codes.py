@@ -61,7 +61,7 @@ def write_tokens(blocks: Blocks, codec: Codec, index: int, slot: int, codes: Ten
     target.copy_(torch.nn.functional.pad(page_scales, (0, spare)).view(target.shape))
 
 
-def decode(blocks: Blocks, codec: Codec, levels: Tensor) -> Tensor:
+def unpack(blocks: Blocks, codec: Codec, levels: Tensor) -> Tensor:
     parts = [
         levels[index][read_codes(blocks.codes, codec, index)] * blocks.scales[..., index, :, None]
         for index in range(len(codec.segments))

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from ..format import KEYS, PAGE, VALUES, Codec
-from ..reading import chunks, read_tail
 from ..store import Store
+from ..tensors import chunks
+from .tail import read_tail
 
 
 def page_means(tokens: Tensor, counted: Tensor, start: int) -> Tensor:

@@ -5,11 +5,11 @@ from torch import Tensor
 
 from ..calls import RECENT_QUERIES, Observed, Span
 from ..format import HIDDEN, KEYS, PAGE, VALUES, Codec, Fit, page_count
-from ..reading import chunks, page_ids, read_tail
 from ..store import Count, Store
-from ..tensors import norms
+from ..tensors import chunks, norms
 from .codes import quantize, write_tokens
 from .fit import by_token, fit, page_means
+from .tail import read_tail
 
 
 def pack_row(store: Store, observed: Observed, span: Span) -> None:
@@ -46,8 +46,12 @@ def pack_row(store: Store, observed: Observed, span: Span) -> None:
     counts[Count.PACKED] = due.stop
 
 
+def _page_ids(store: Store, row: int, positions: range) -> Tensor:
+    return store.rows.page_table[row, positions.start // PAGE : page_count(positions.stop)].long()
+
+
 def _has_pages(store: Store, row: int, positions: range) -> bool:
-    ids = page_ids(store, row, positions)
+    ids = _page_ids(store, row, positions)
     return page_count(positions.stop) <= store.table_width and bool(((ids >= 0) & (ids < len(store.pool.pages))).all())
 
 
@@ -81,7 +85,7 @@ def _write(
     is_sink: Tensor,
 ) -> None:
     """Code float32 tokens [heads, tokens, dim] of heads that share a codec."""
-    numbers, ids, slot = [2 * head + side for head in heads], page_ids(store, row, positions), positions.start % PAGE
+    numbers, ids, slot = [2 * head + side for head in heads], _page_ids(store, row, positions), positions.start % PAGE
     blocks, tables = store.pool.gather(numbers, ids), store.pool.codebook.tables(codec)
     if codec.centred:
         means = page_means(tokens, counted, positions.start).bfloat16().nan_to_num(0.0, 0.0, 0.0)

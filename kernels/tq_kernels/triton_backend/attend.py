@@ -16,23 +16,36 @@ from .products import (
     block_scores,
     by_group,
     dot_queries,
-    fold,
+    load_folded,
     load_scales,
     store_sums,
     store_weighted,
     zero_sums,
 )
-from .tiles import ALIGNMENT, GROUPS, KEYS, LANES, PAGE, VALUES, tile_at
-from .views import COUNTS, LENGTH, OVERFLOWED, PACKED, aligned, as_bfloat16, exact_at, field, first_entry, span_at
+from .tiles import ALIGNMENT, GROUPS, KEYS, LANES, PAGE, VALUES, tile_at, tiling_at
+from .views import (
+    COUNTS,
+    LENGTH,
+    OVERFLOWED,
+    PACKED,
+    PEAK,
+    PLAIN_SUMS,
+    TICKET,
+    TOTAL,
+    aligned,
+    as_bfloat16,
+    exact_at,
+    field,
+    first_entry,
+    first_result,
+    is_half,
+    span_at,
+)
 
 SPLIT_PAGES = tl.constexpr(16)
 EXACT_SLOTS = tl.constexpr(32)
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-1e30)  # a running maximum that is still finite when every score so far is -inf
-
-# A partial result: the peak score, the total weight, the weighted plain vectors, then the weighted coords.
-# Only a split of pages has coords, and one whose total is zero has nothing after it.
-PEAK, TOTAL, PLAIN_SUMS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
 class Queries(NamedTuple):
@@ -47,7 +60,9 @@ class Queries(NamedTuple):
     tokens: Any
     first: Any
     count: Any
-    results: Any  # points to the partial result of the program's first query
+    folded: Any  # points to the program's first query, folded
+    results: Any  # and to that query's partial result
+    result_stride: Any
     scale: Any
     softcap: Any
 
@@ -61,20 +76,6 @@ class Visible(NamedTuple):
     has_mask: Any
     head_stride: Any
     token_stride: Any
-
-
-@triton.jit
-def first_result(
-    entry: tl.tensor,
-    first_token: tl.tensor,
-    token_count: tl.tensor,
-    tokens: tl.tensor,
-    head: tl.tensor,
-    group: tl.tensor,
-    SHAPE: tl.constexpr,
-) -> tl.tensor:
-    """Partial results go by span, then by KV head, then by the number of the query."""
-    return ((entry * tokens + first_token) * SHAPE.heads + head * token_count) * group
 
 
 @triton.jit
@@ -94,13 +95,12 @@ def _query_pointers(queries: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _store_totals(
-    queries: tl.tuple, stored: tl.tensor, peak: tl.tensor, total: tl.tensor, SHAPE: tl.constexpr
-) -> tl.tensor:
+def _store_totals(queries: tl.tuple, stored: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tl.tensor:
     """Returns the pointers to the partial results."""
-    result_ptrs = queries.results + tl.arange(0, QUERIES) * (PLAIN_SUMS + 2 * SHAPE.value_dim)
+    result_ptrs = queries.results + tl.arange(0, QUERIES) * queries.result_stride
     tl.store(result_ptrs + PEAK, peak, stored)
     tl.store(result_ptrs + TOTAL, total, stored)
+    tl.store(result_ptrs + TICKET, 0.0, stored)
     return result_ptrs
 
 
@@ -147,8 +147,10 @@ def _attend_exact(
     peak = tl.maximum(tl.max(scores, 0), LOWEST)
     weights = tl.exp2(scores - peak[None, :])
     stored = lanes < queries.count
-    result_ptrs = _store_totals(queries, stored, peak, tl.sum(weights, 0), SHAPE)
-    store_weighted(result_ptrs + PLAIN_SUMS, stored, token_ptrs + SHAPE.key_dim, exists, weights, SHAPE.value_dim)
+    result_ptrs = _store_totals(queries, stored, peak, tl.sum(weights, 0))
+    for_halves: tl.constexpr = is_half(queries.origin.dtype) and is_half(token_ptrs.dtype)
+    value_ptrs = token_ptrs + SHAPE.key_dim
+    store_weighted(result_ptrs + PLAIN_SUMS, stored, value_ptrs, exists, weights, SHAPE.value_dim, for_halves)
 
 
 @triton.jit
@@ -172,21 +174,20 @@ def _attend_pages(
     visible: tl.tuple,
     mask_ptr: tl.tensor,
     lane_bits: tl.tensor,
-    own: tl.tensor,
+    head: tl.tensor,
     table_ptr: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
     page_stride: tl.tensor,
     CAPPED: tl.constexpr,
     SHAPE: tl.constexpr,
-    KEY_LAYOUT: tl.constexpr,
-    VALUE_LAYOUT: tl.constexpr,
+    KEY_TILING: tl.constexpr,
+    VALUE_TILING: tl.constexpr,
 ) -> None:
     """For the queries whose bits are set, which all have this row of the mask.
 
-    `own` is row · heads + head, and `start` the first position of a page.
+    `start` is the first position of a page.
     """
-    head, query_ptrs = own % SHAPE.heads, _query_pointers(queries)
     key_entry, value_entry = first_entry(store, head, KEYS, SHAPE), first_entry(store, head, VALUES, SHAPE)
     keys_ptr = store.pages + aligned(field(key_entry, "codes"), ALIGNMENT)
     values_ptr = store.pages + aligned(field(value_entry, "codes"), ALIGNMENT)
@@ -196,20 +197,19 @@ def _attend_pages(
     # Loaded before the loop: a load that waits for another in the same pass would not be prefetched.
     page_ids = tl.load(table_ptr + start // PAGE + page, page < pages, 0)
 
-    order_ptr, stretch_ptr = store.order + own * SHAPE.channels, store.stretch + own * SHAPE.channels
-    rotation_ptr = store.constants + aligned(field(key_entry, "rotation"), 16)
-    folded, factor = fold(query_ptrs, order_ptr, stretch_ptr, rotation_ptr, SHAPE.dim_block, KEY_LAYOUT)
+    folded_ptrs = queries.folded + tl.minimum(tl.arange(0, QUERIES), queries.count - 1) * SHAPE.folded_size
+    folded, factor = load_folded(folded_ptrs, KEY_TILING)
     factor *= queries.scale
     mean_scores = tl.zeros((SPLIT_PAGES, QUERIES), tl.float32)
     if SHAPE.centred:
-        mean_ptrs = as_bfloat16(keys_ptr) + KEY_LAYOUT.mean + page_ids.to(tl.int64) * page_stride
-        mean_scores = dot_queries(query_ptrs, mean_ptrs, page < pages, SHAPE.key_dim) * queries.scale
+        mean_ptrs = as_bfloat16(keys_ptr) + KEY_TILING.mean + page_ids.to(tl.int64) * page_stride
+        mean_scores = dot_queries(_query_pointers(queries), mean_ptrs, page < pages, SHAPE.key_dim) * queries.scale
     peak = tl.full((QUERIES,), LOWEST, tl.float32)
     masses = tl.zeros((SPLIT_PAGES, QUERIES), tl.float32)
     sums: tl.tuple = ()
     tops: tl.tuple = ()
-    for index in tl.static_range(tl.constexpr(VALUE_LAYOUT.count)):
-        sums += (zero_sums(tile_at(VALUE_LAYOUT, index)),)
+    for index in tl.static_range(tl.constexpr(VALUE_TILING.count)):
+        sums += (zero_sums(tile_at(VALUE_TILING, index)),)
         tops += (tl.full((), TINY, tl.float32),)
     positions = start + tl.arange(0, PAGE)
     mask = _load_mask(mask_ptr + positions, visible.has_mask, (positions >= visible.start) & (positions < stop))
@@ -221,8 +221,8 @@ def _attend_pages(
         positions = start + nth * PAGE + tl.arange(0, PAGE)
         inside = (positions >= visible.start) & (positions < stop)
         mean_score = tl.sum(tl.where(this_page, mean_scores, 0.0), 0)
-        products = block_scores(keys_ptr + page_offset, key_levels_ptr, folded, KEY_LAYOUT)
-        is_sink = load_scales(keys_ptr + page_offset, 0, KEY_LAYOUT) < 0
+        products = block_scores(keys_ptr + page_offset, key_levels_ptr, folded, KEY_TILING)
+        is_sink = load_scales(keys_ptr + page_offset, 0, KEY_TILING) < 0
         biases = by_group(_bias(mask, inside & ~is_sink))
         # The next page's: bytes are too narrow for Triton's own prefetching.
         mask = _load_mask(mask_ptr + positions + PAGE, visible.has_mask, positions + PAGE < stop)
@@ -250,7 +250,7 @@ def _attend_pages(
 
         new_sums: tl.tuple = ()
         new_tops: tl.tuple = ()
-        for index in tl.static_range(tl.constexpr(VALUE_LAYOUT.count)):
+        for index in tl.static_range(tl.constexpr(VALUE_TILING.count)):
             tile_sums, top = add_values(
                 sums=sums[index],
                 top=tops[index],
@@ -258,27 +258,28 @@ def _attend_pages(
                 decay=decay,
                 block_ptr=values_ptr + page_offset,
                 levels_ptr=value_levels_ptr,
-                VALUES=VALUE_LAYOUT,
-                TILE=tile_at(VALUE_LAYOUT, index),
+                VALUES=VALUE_TILING,
+                TILE=tile_at(VALUE_TILING, index),
             )
             new_sums += (tile_sums,)
             new_tops += (top,)
         sums, tops = new_sums, new_tops
 
     stored = (lane_bits >> tl.arange(0, QUERIES)) & 1 != 0
-    result_ptrs = _store_totals(queries, stored, peak, tl.sum(masses, 0), SHAPE)
-    for index in tl.static_range(tl.constexpr(VALUE_LAYOUT.count)):
+    result_ptrs = _store_totals(queries, stored, peak, tl.sum(masses, 0))
+    for index in tl.static_range(tl.constexpr(VALUE_TILING.count)):
         coded_ptrs = result_ptrs + (PLAIN_SUMS + SHAPE.value_dim)
-        store_sums(coded_ptrs, stored, sums[index], tops[index], tile_at(VALUE_LAYOUT, index))
+        store_sums(coded_ptrs, stored, sums[index], tops[index], tile_at(VALUE_TILING, index))
     if SHAPE.centred:
-        mean_ptrs = as_bfloat16(values_ptr) + VALUE_LAYOUT.mean + page_ids.to(tl.int64) * page_stride
-        store_weighted(result_ptrs + PLAIN_SUMS, stored, mean_ptrs, page < pages, masses, SHAPE.value_dim)
+        mean_ptrs = as_bfloat16(values_ptr) + VALUE_TILING.mean + page_ids.to(tl.int64) * page_stride
+        for_halves: tl.constexpr = is_half(queries.origin.dtype)
+        store_weighted(result_ptrs + PLAIN_SUMS, stored, mean_ptrs, page < pages, masses, SHAPE.value_dim, for_halves)
 
 
 @triton.jit(
     do_not_specialize=[
         *("has_mask", "mask_batch_stride", "mask_head_stride", "mask_token_stride", "mask_start", "mask_stop"),
-        *("causal", "lookback", "tokens", "group", "page_splits", "splits", "result_count", "key_codec", "value_codec"),
+        *("causal", "lookback", "tokens", "group", "page_splits", "splits", "result_count"),
         *("page_stride", "tail_slots", "table_width"),
     ],
     do_not_specialize_on_alignment=["mask_ptr"],
@@ -289,7 +290,7 @@ def attend(
     query_ptr: tl.tensor,
     query_strides: tl.tuple,
     mask_ptr: tl.tensor,
-    partial_ptr: tl.tensor,
+    scratch_ptr: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
     has_mask: tl.tensor,
@@ -305,31 +306,26 @@ def attend(
     page_splits: tl.tensor,
     splits: tl.tensor,
     result_count: tl.tensor,
-    key_codec: tl.tensor,
-    value_codec: tl.tensor,
     page_stride: tl.tensor,
     tail_slots: tl.tensor,
     row_stride: tl.tensor,
     table_width: tl.tensor,
     CAPPED: tl.constexpr,
     SHAPE: tl.constexpr,
-    KEY_LAYOUT: tl.constexpr,
-    VALUE_LAYOUT: tl.constexpr,
+    TIERS: tl.constexpr,
 ) -> None:
-    """For the heads of one tier. The grid is (spans · heads · splits, blocks of queries, turns).
+    """The grid is (spans · heads · splits, blocks of queries, turns).
 
-    partial is [splits, result_count, a partial result], in the order of `first_result`.
+    scratch is [result_count, a folded query] and then [result_count, splits, a partial result].
     """
     split, head = tl.program_id(0) % splits, tl.program_id(0) // splits % SHAPE.heads
     row, entry, first_token, token_count = span_at(spans_ptr, tl.program_id(0) // (splits * SHAPE.heads), tokens)
     first_query, turn = tl.program_id(1) * QUERIES, tl.program_id(2)
-    in_tier = field(first_entry(store, head, KEYS, SHAPE), "codec") == key_codec
-    in_tier &= field(first_entry(store, head, VALUES, SHAPE), "codec") == value_codec
-    if (first_query >= group * token_count) | ~in_tier:
+    if first_query >= group * token_count:
         return
 
     query_head, place = (head * group).to(tl.int64), first_token.to(tl.int64)
-    result_size: tl.constexpr = PLAIN_SUMS + 2 * SHAPE.value_dim
+    partial_ptr = scratch_ptr + result_count.to(tl.int64) * SHAPE.folded_size
     result = first_result(entry, first_token, token_count, tokens, head, group, SHAPE) + first_query
     queries = Queries(
         origin=query_ptr + entry * query_strides.batch + query_head * query_strides.head + place * query_strides.token,
@@ -338,7 +334,9 @@ def attend(
         tokens=token_count,
         first=first_query,
         count=tl.minimum(QUERIES, group * token_count - first_query),
-        results=partial_ptr + (split.to(tl.int64) * result_count + result) * result_size,
+        folded=scratch_ptr + result * SHAPE.folded_size,
+        results=partial_ptr + (result * splits + split) * SHAPE.partial_size,
+        result_stride=splits * SHAPE.partial_size,
         scale=scale * LOG2_E,
         softcap=softcap,
     )
@@ -358,7 +356,7 @@ def attend(
     start = (first_page + split * split_pages) * PAGE
     stop = tl.minimum(packed_stop, start + split_pages * PAGE)
     if tl.load(counts_ptr + OVERFLOWED) != 0:
-        _store_totals(queries, lanes < queries.count, LOWEST, float("nan"), SHAPE)
+        _store_totals(queries, lanes < queries.count, LOWEST, float("nan"))
         return
     if split >= page_splits:
         if turn == 0:
@@ -377,25 +375,32 @@ def attend(
             )
         return
     if start >= stop:
-        _store_totals(queries, lanes < queries.count, LOWEST, 0.0, SHAPE)
+        _store_totals(queries, lanes < queries.count, LOWEST, 0.0)
         return
     # The loop over pages reads one row of the mask. Queries seldom differ there; when they do, each has a turn.
     shared = _share_a_mask(queries, visible, start, stop)
     if turn >= tl.where(shared, 1, queries.count):
         return
-    _attend_pages(
-        store=store,
-        queries=queries,
-        visible=visible,
-        mask_ptr=visible.mask + _offsets(queries, turn, visible),
-        lane_bits=tl.where(shared, (1 << queries.count) - 1, 1 << turn),
-        own=row * SHAPE.heads + head,
-        table_ptr=store.page_table + row * table_width,
-        start=start,
-        stop=stop,
-        page_stride=aligned(page_stride, ALIGNMENT),
-        CAPPED=CAPPED,
-        SHAPE=SHAPE,
-        KEY_LAYOUT=KEY_LAYOUT,
-        VALUE_LAYOUT=VALUE_LAYOUT,
-    )
+    key_codec = field(first_entry(store, head, KEYS, SHAPE), "codec")
+    value_codec = field(first_entry(store, head, VALUES, SHAPE), "codec")
+    for tier in tl.static_range(tl.constexpr(TIERS.count)):
+        is_tier = (key_codec == tiling_at(TIERS, tier, KEYS).number) & (
+            value_codec == tiling_at(TIERS, tier, VALUES).number
+        )
+        if TIERS.count == 1 or is_tier:
+            _attend_pages(
+                store=store,
+                queries=queries,
+                visible=visible,
+                mask_ptr=visible.mask + _offsets(queries, turn, visible),
+                lane_bits=tl.where(shared, (1 << queries.count) - 1, 1 << turn),
+                head=head,
+                table_ptr=store.page_table + row * table_width,
+                start=start,
+                stop=stop,
+                page_stride=aligned(page_stride, ALIGNMENT),
+                CAPPED=CAPPED,
+                SHAPE=SHAPE,
+                KEY_TILING=tiling_at(TIERS, tier, KEYS),
+                VALUE_TILING=tiling_at(TIERS, tier, VALUES),
+            )

@@ -169,7 +169,21 @@ def encode(
 
 
 @triton.jit
-def decode(
+def codes_at(
+    codes_ptr: tl.tensor, slot: tl.tensor, channel: tl.tensor, channels: tl.tensor, width: tl.tensor
+) -> tl.tensor:
+    """Of one segment of a block, with zeros for channels that it does not have."""
+    streams, exists = channels // 2, channel < channels
+    is_upper = channel >= streams
+    bit = (tl.where(is_upper, GROUPS, 0) + slot // LANES) * width
+    word_ptrs = codes_ptr + tl.where(is_upper, channel - streams, channel) * LANES + slot % LANES
+    low = tl.load(word_ptrs + bit // 16 * streams * LANES, exists, 0).to(tl.int32)
+    high = tl.load(word_ptrs + (bit + width - 1) // 16 * streams * LANES, exists, 0).to(tl.int32)
+    return (((low & 0xFFFF) | (high << 16)) >> (bit % 16)) & ((1 << width) - 1)
+
+
+@triton.jit
+def unpack(
     coords_ptr: tl.tensor,
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
@@ -183,15 +197,7 @@ def decode(
     """coords is contiguous [blocks, PAGE, coord_count]. All pointers are at the segment's part of the first block."""
     block, slot = tl.program_id(0).to(tl.int64), tl.arange(0, PAGE)[:, None]
     scales = tl.load(scales_ptr + block * scales_stride + slot).to(tl.float32)
-    streams: tl.constexpr = CHANNELS // 2
     for first in range(0, CHANNELS, 2 * CHUNK):
         channel = first + tl.arange(0, 2 * CHUNK)[None, :]
-        exists = channel < CHANNELS
-        bit = (channel // streams * GROUPS + slot // LANES) * WIDTH
-        word_ptrs = codes_ptr + block * codes_stride + channel % streams * LANES + slot % LANES
-        low = tl.load(word_ptrs + bit // 16 * streams * LANES, exists, 0).to(tl.int32)
-        high = tl.load(word_ptrs + (bit + WIDTH - 1) // 16 * streams * LANES, exists, 0).to(tl.int32)
-        codes = (((low & 0xFFFF) | (high << 16)) >> (bit % 16)) & ((1 << WIDTH) - 1)
-        tl.store(
-            coords_ptr + (block * PAGE + slot) * coord_count + channel, tl.load(levels_ptr + codes) * scales, exists
-        )
+        levels = tl.load(levels_ptr + codes_at(codes_ptr + block * codes_stride, slot, channel, CHANNELS, WIDTH))
+        tl.store(coords_ptr + (block * PAGE + slot) * coord_count + channel, levels * scales, channel < CHANNELS)

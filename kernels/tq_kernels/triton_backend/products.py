@@ -8,10 +8,11 @@ import triton
 import triton.language as tl
 
 from .tiles import GROUPS, LANES, PAGE, levels_of, load_words, tile_at
-from .views import as_bfloat16
+from .views import as_bfloat16, is_half
 
 QUERIES = tl.constexpr(8)
 TINY = tl.constexpr(1e-30)
+_PLAIN_AT_ONCE = tl.constexpr(1024)  # values: each pass waits for memory once, and more would spill registers
 _HEADROOM = tl.constexpr(2.0**14)  # lifts weights to the top of fp16's range, so that small ones keep their bits
 
 
@@ -19,11 +20,14 @@ _HEADROOM = tl.constexpr(2.0**14)  # lifts weights to the top of fp16's range, s
 def dot_queries(query_ptrs: tl.tensor, vector_ptrs: tl.tensor, exists: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
     """[vectors, QUERIES]. Means and exact tokens can dwarf what is coded, so their products keep fp32's precision."""
     scores = tl.zeros((vector_ptrs.shape[0], QUERIES), tl.float32)
-    for first in tl.range(0, DIM, 16, num_stages=1):
-        channel = first + tl.arange(0, 16)
+    step: tl.constexpr = _PLAIN_AT_ONCE // vector_ptrs.shape[0]
+    for first in tl.range(0, DIM, step, num_stages=1):
+        channel = first + tl.arange(0, step)
         vectors = tl.load(vector_ptrs[:, None] + channel[None, :], exists[:, None] & (channel < DIM)[None, :], 0.0)
         queries = tl.load(query_ptrs[None, :] + channel[:, None], (channel < DIM)[:, None], 0.0)
-        scores = tl.dot(vectors.to(tl.float32), queries.to(tl.float32), scores, input_precision="tf32x3")
+        is_exact: tl.constexpr = is_half(vector_ptrs.dtype) and is_half(query_ptrs.dtype)
+        precision: tl.constexpr = "tf32" if is_exact else "tf32x3"  # tf32 holds any 16-bit float
+        scores = tl.dot(vectors.to(tl.float32), queries.to(tl.float32), scores, input_precision=precision)
     return scores
 
 
@@ -35,63 +39,42 @@ def store_weighted(
     exists: tl.tensor,
     weights: tl.tensor,
     DIM: tl.constexpr,
+    FOR_HALVES: tl.constexpr,
 ) -> None:
-    """Store each query's sum of the vectors under weights [vectors, QUERIES]."""
-    for first in tl.range(0, DIM, 16, num_stages=1):
-        channel = first + tl.arange(0, 16)[:, None]
+    """Store each query's sum of the vectors under weights [vectors, QUERIES].
+
+    FOR_HALVES: the vectors and the final output have 16 bits, so weights rounded to tf32 are exact enough.
+    """
+    precision: tl.constexpr = "tf32" if FOR_HALVES else "tf32x3"
+    if FOR_HALVES:  # tensor cores would truncate
+        weights = ((weights.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    step: tl.constexpr = _PLAIN_AT_ONCE // vector_ptrs.shape[0]
+    for first in tl.range(0, DIM, step, num_stages=1):
+        channel = first + tl.arange(0, step)[:, None]
         vectors = tl.load(vector_ptrs[None, :] + channel, exists[None, :] & (channel < DIM), 0.0)
-        sums = tl.dot(vectors.to(tl.float32), weights, input_precision="tf32x3")
+        sums = tl.dot(vectors.to(tl.float32), weights, input_precision=precision)
         tl.store(output_ptrs[None, :] + channel, sums, stored[None, :] & (channel < DIM))
 
 
 @triton.jit
-def _ranked(
-    query_ptrs: tl.tensor, order_ptr: tl.tensor, stretch_ptr: tl.tensor, rank: tl.tensor, stop: tl.constexpr
-) -> tl.tensor:
-    order = tl.load(order_ptr + rank, rank < stop, 0).to(tl.int32)
-    stretch = tl.load(stretch_ptr + rank, rank < stop, 0.0)
-    return tl.load(query_ptrs[None, :] + order[:, None]).to(tl.float32) * stretch[:, None]
-
-
-@triton.jit
-def _fold_tile(
-    query_ptrs: tl.tensor,
-    order_ptr: tl.tensor,
-    stretch_ptr: tl.tensor,
-    rotation_ptr: tl.tensor,
-    factor: tl.tensor,
-    DIM: tl.constexpr,
-    TILE: tl.constexpr,
-) -> tl.tuple:
-    stream = tl.arange(0, TILE.size)[:, None]
-    lower, upper = zero_sums(TILE)
-    step: tl.constexpr = 32 if TILE.stop_rank - TILE.first_rank > 32 else 16  # with no loop, it would spill registers
-    for first in tl.range(TILE.first_rank, TILE.stop_rank, step, num_stages=1):
-        rank = first + tl.arange(0, step)
-        queries = (_ranked(query_ptrs, order_ptr, stretch_ptr, rank, TILE.stop_rank) / factor[None, :]).to(tl.float16)
-        rotation_ptrs = rotation_ptr + (TILE.coord + stream) * DIM + rank[None, :]
-        exists = (stream < TILE.valid) & (rank < TILE.stop_rank)[None, :]
-        lower = tl.dot(tl.load(rotation_ptrs, exists, 0.0).to(tl.float16), queries, lower)
-        upper = tl.dot(tl.load(rotation_ptrs + TILE.streams * DIM, exists, 0.0).to(tl.float16), queries, upper)
-    return lower.to(tl.float16), upper.to(tl.float16)
-
-
-@triton.jit
-def fold(
-    query_ptrs: tl.tensor,
-    order_ptr: tl.tensor,
-    stretch_ptr: tl.tensor,
-    rotation_ptr: tl.tensor,
-    DIM_BLOCK: tl.constexpr,
-    KEYS: tl.constexpr,
-) -> tl.tuple:
-    """The queries in the keys' basis, two [size, QUERIES] halves a tile, and the [QUERIES] factor taken out of them."""
-    whole = _ranked(query_ptrs, order_ptr, stretch_ptr, tl.arange(0, DIM_BLOCK), KEYS.dim)
-    factor = tl.maximum(tl.max(tl.abs(whole), 0), TINY)
-    folded: tl.tuple = ()
+def load_folded(folded_ptrs: tl.tensor, KEYS: tl.constexpr) -> tl.tuple:
+    """Folded queries as two fp16 halves [size, QUERIES] a tile, and the [QUERIES] factor taken out of them."""
+    halves: tl.tuple = ()
+    factor = tl.full((QUERIES,), TINY, tl.float32)
     for index in tl.static_range(tl.constexpr(KEYS.count)):
-        folded += _fold_tile(query_ptrs, order_ptr, stretch_ptr, rotation_ptr, factor, KEYS.dim, tile_at(KEYS, index))
+        halves += _load_halves(folded_ptrs, tile_at(KEYS, index))
+        factor = tl.maximum(factor, tl.max(tl.maximum(tl.abs(halves[2 * index]), tl.abs(halves[2 * index + 1])), 0))
+    folded: tl.tuple = ()
+    for index in tl.static_range(tl.constexpr(2 * KEYS.count)):
+        folded += ((halves[index] * (1 / factor)[None, :]).to(tl.float16),)
     return folded, factor
+
+
+@triton.jit
+def _load_halves(folded_ptrs: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    stream = tl.arange(0, TILE.size)[:, None]
+    lower_ptrs = folded_ptrs[None, :] + (TILE.coord + stream)
+    return tl.load(lower_ptrs, stream < TILE.valid, 0.0), tl.load(lower_ptrs + TILE.streams, stream < TILE.valid, 0.0)
 
 
 @triton.jit
@@ -115,8 +98,8 @@ def by_group(page: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def load_scales(block_ptr: tl.tensor, segment: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
-    return tl.load(as_bfloat16(block_ptr) + (LAYOUT.scales + segment * PAGE) + tl.arange(0, PAGE)).to(tl.float32)
+def load_scales(block_ptr: tl.tensor, segment: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
+    return tl.load(as_bfloat16(block_ptr) + (TILING.scales + segment * PAGE) + tl.arange(0, PAGE)).to(tl.float32)
 
 
 @triton.jit

@@ -1,6 +1,5 @@
 """A page as tensor-core operands: how segments are cut into tiles, and how a tile's words become fp16 levels."""
 
-import functools
 from dataclasses import dataclass
 
 import triton
@@ -8,6 +7,8 @@ import triton.language as tl
 
 from .. import format as packed_format
 from ..format import Codec
+from ..once import once
+from ..plan import Plan
 
 PAGE = tl.constexpr(packed_format.PAGE)
 LANES = tl.constexpr(packed_format.LANES)
@@ -30,26 +31,40 @@ class Tile:
     word: int
     coord: int
     level: int
-    first_rank: int
-    stop_rank: int
     ends_segment: bool
 
 
-@dataclass(frozen=True, eq=False)
-class Layout:
-    """A codec at compile time. Every launch hashes it, so it goes by identity."""
+@dataclass(frozen=True)
+class Tiling:
+    """A codec at compile time."""
 
+    number: int  # in the plan
     tiles: tuple[Tile, ...]
     count: int
-    dim: int
-    centred: bool
     # Offsets in a block, in words.
     scales: int
     mean: int
 
 
-@functools.cache
-def layout_of(codec: Codec) -> Layout:
+@dataclass(frozen=True, eq=False)
+class Tiers:
+    """A model's tiers at compile time. Every launch hashes it, so it goes by identity."""
+
+    tilings: tuple[tuple[Tiling, Tiling], ...]  # of each tier's keys and values
+    count: int
+    are_curved: bool
+
+
+_interned = once(Tiers)
+
+
+@once
+def tiers_of(plan: Plan) -> Tiers:
+    tilings = tuple(tuple(_tiling(plan.codecs[number], number) for number in tier) for tier in plan.model_tiers)
+    return _interned(tilings, len(tilings), plan.codecs[0].segments[0].curve > 0)
+
+
+def _tiling(codec: Codec, number: int) -> Tiling:
     tiles = []
     for index, segment in enumerate(codec.segments):
         streams, first = segment.channels // 2, 0
@@ -65,25 +80,27 @@ def layout_of(codec: Codec) -> Layout:
                 word=codec.first_word(index) + first * packed_format.LANES,
                 coord=codec.first_coord(index) + first,
                 level=index * codec.level_count,
-                first_rank=codec.ranks(index).start,
-                stop_rank=codec.ranks(index).stop,
                 ends_segment=first + size >= streams,
             )
             tiles.append(tile)
             first += size
-    return Layout(
+    return Tiling(
+        number=number,
         tiles=tuple(tiles),
         count=len(tiles),
-        dim=codec.dim,
-        centred=codec.centred,
         scales=codec.code_words,
         mean=codec.code_words + codec.scale_words,
     )
 
 
 @triton.constexpr_function
-def tile_at(layout: Layout, index: int) -> Tile:
-    return layout.tiles[index]
+def tiling_at(tiers: Tiers, tier: int, side: int) -> Tiling:
+    return tiers.tilings[tier][side]
+
+
+@triton.constexpr_function
+def tile_at(tiling: Tiling, index: int) -> Tile:
+    return tiling.tiles[index]
 
 
 @triton.constexpr_function

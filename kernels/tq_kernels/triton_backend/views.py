@@ -1,14 +1,16 @@
 """A store as the GPU kernels see it."""
 
-import functools
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from ..plan import Entry
+from ..format import KEYS, VALUES, round_up
+from ..once import once
+from ..plan import Entry, Plan
 from ..store import Count, Store
+from .launching import Arguments
 
 COUNTS = tl.constexpr(len(Count))
 LENGTH, PACKED = tl.constexpr(int(Count.LENGTH)), tl.constexpr(int(Count.PACKED))
@@ -16,6 +18,11 @@ SINKS, FITTED = tl.constexpr(int(Count.SINKS)), tl.constexpr(int(Count.FITTED))
 OVERFLOWED, TICKETS = tl.constexpr(int(Count.OVERFLOWED)), tl.constexpr(int(Count.TICKETS))
 ENTRY = tl.constexpr(len(Entry._fields))
 _COLUMNS = {name: column for column, name in enumerate(Entry._fields)}
+
+# A partial result: the peak score, the total weight, a counter for `finish` that starts at zero, and then, aligned to
+# 16 bytes, the weighted plain vectors and the weighted coords. Only a split of pages has coords, and one whose total is
+# zero has no sums.
+PEAK, TOTAL, TICKET, PLAIN_SUMS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2), tl.constexpr(4)
 
 
 class Pointers(NamedTuple):
@@ -47,30 +54,46 @@ class Shape:
     sink_slots: int
     most_segments: int
     centred: bool
+    folded_size: int  # floats of a folded query
+    partial_size: int  # and of a partial result
 
 
-_shape = functools.cache(Shape)
+_interned = once(Shape)
 
 
-def store_arguments(store: Store) -> dict[str, Any]:
+@once
+def _shape(plan: Plan, sink_slots: int) -> Shape:
+    key_dim, value_dim = plan.codec(KEYS).dim, plan.codec(VALUES).dim
+    most_coords = max(plan.codecs[keys].coords for keys, _ in plan.model_tiers)
+    shape = Shape(
+        heads=len(plan.blocks) // 2,
+        key_dim=key_dim,
+        value_dim=value_dim,
+        channels=key_dim + value_dim,
+        dim_block=max(32, triton.next_power_of_2(max(key_dim, value_dim))),
+        sink_slots=sink_slots,
+        most_segments=plan.most_segments,
+        centred=plan.codec(KEYS).centred,
+        folded_size=round_up(most_coords, 16),
+        partial_size=PLAIN_SUMS.value + 2 * value_dim,
+    )
+    return _interned(*astuple(shape))
+
+
+def store_arguments(store: Store) -> Arguments:
     """The arguments that every kernel of a store takes."""
     if "triton" not in store.launch_arguments:
         codebook = store.pool.codebook
-        shape = _shape(
-            heads=store.heads,
-            key_dim=store.key_dim,
-            value_dim=store.value_dim,
-            channels=store.key_dim + store.value_dim,
-            dim_block=max(32, triton.next_power_of_2(max(store.key_dim, store.value_dim))),
-            sink_slots=store.sink_slots,
-            most_segments=store.plan.most_segments,
-            centred=store.plan.codec(0).centred,
-        )
         pointers = Pointers(
             pages=store.pool.pages, constants=codebook.constants, entries=codebook.entries, **store.rows._asdict()
         )
-        store.launch_arguments["triton"] = {"store": pointers, "SHAPE": shape}
+        store.launch_arguments["triton"] = Arguments(store=pointers, SHAPE=_shape(store.plan, store.sink_slots))
     return store.launch_arguments["triton"]
+
+
+@triton.constexpr_function
+def is_half(pointer_type: Any) -> bool:
+    return pointer_type.element_ty.primitive_bitwidth == 16
 
 
 @triton.constexpr_function
@@ -107,6 +130,20 @@ def span_at(spans_ptr: tl.tensor, index: tl.tensor, tokens: tl.tensor) -> tl.tup
             tl.load(spans_ptr + 4 * index + 3),
         )
     return span
+
+
+@triton.jit
+def first_result(
+    entry: tl.tensor,
+    first_token: tl.tensor,
+    token_count: tl.tensor,
+    tokens: tl.tensor,
+    head: tl.tensor,
+    group: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> tl.tensor:
+    """Queries and their results go by span, then by KV head, then through its query heads, then through the tokens."""
+    return ((entry * tokens + first_token) * SHAPE.heads + head * token_count) * group
 
 
 @triton.jit

@@ -1,0 +1,55 @@
+"""Every use of Numba's private parts."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ..libraries import private_part
+
+cgutils = private_part("numba.core.cgutils")
+_event = private_part("numba.core.event")
+_Compiler = private_part("numba.core.compiler:Compiler")
+_FunctionCache = private_part("numba.core.caching:FunctionCache")
+_cpu_target = private_part("numba.core.registry:cpu_target")
+
+
+class HelperCompiler(_Compiler):  # type: ignore[misc, valid-type]
+    """Numba would optimize a helper and make machine code of it, then do both again in each caller up to the kernel.
+
+    This leaves both to the kernel. Should Numba rename what is replaced here, compiling only gets slower.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.state.targetctx = self.state.targetctx.subtarget()  # a copy
+        self.state.targetctx.get_executable = _leave_to_the_caller
+
+
+def _leave_to_the_caller(library: Any, *_: Any) -> Any:
+    library._optimize_final_module = lambda: None
+    library._finalize_final_module = functools.partial(setattr, library, "_finalized", True)
+    return [library].copy  # as its entry point: any distinct built-in will do, since it is never called
+
+
+def on_compiling(action: Callable[[], None]) -> Any:
+    """A context in which `action` is called if something is compiled, and not if it is loaded from disk."""
+
+    class Listener(_event.Listener):  # type: ignore[name-defined]
+        def on_start(self, event: Any) -> None:
+            action()
+
+        def on_end(self, event: Any) -> None:
+            pass
+
+    return _event.install_listener("numba:run_pass", Listener())
+
+
+def forget_compiled(function: Callable[..., Any]) -> None:
+    """Empty the function's index on disk."""
+    _FunctionCache(function).flush()
+
+
+def cpu_features() -> list[str]:
+    """Those that Numba compiles for, as LLVM spells them: "+avx2", "-avx512f"."""
+    _, _, features = _cpu_target.target_context.codegen().magic_tuple()
+    return features.split(",")

@@ -1,0 +1,27 @@
+"""Every use of torch's private parts."""
+
+import torch
+from torch import Tensor
+
+from .libraries import private_part
+
+tree_map_only = private_part("torch.utils._pytree:tree_map_only")
+without_subclass_functions = private_part("torch._C:DisableTorchFunctionSubclass")
+tensor_without_storage = private_part("torch:Tensor._make_wrapper_subclass")
+_WRITE_COUNT = private_part("torch:Tensor._version")
+_STORAGE_IDENTITY = private_part("torch:UntypedStorage._cdata")
+
+
+def write_count(tensor: Tensor) -> int:
+    """How often the tensor or one of its views has been written to."""
+    return _WRITE_COUNT.__get__(tensor)
+
+
+def storage_identity(storage: torch.UntypedStorage) -> int:
+    """Tells storages apart on the meta device too, where none has an address."""
+    return _STORAGE_IDENTITY.__get__(storage)
+
+
+def mark_static_address(tensor: Tensor) -> None:
+    """A CUDA graph then works on the tensor in place. Looked up late, since importing Dynamo takes seconds."""
+    private_part("torch._dynamo:mark_static_address")(tensor)

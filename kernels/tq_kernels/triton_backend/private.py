@@ -1,0 +1,71 @@
+"""Every use of Triton's private parts."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import triton
+
+from ..libraries import private_part
+
+_driver = private_part("triton.runtime:driver")
+_launch_hooks = private_part("triton.knobs:runtime.launch_enter_hook.calls")
+private_part("triton.compiler:CompiledKernel.run")
+
+
+class Gpu(NamedTuple):
+    """What Triton compiles for."""
+
+    platform: str  # "cuda" or "hip"
+    architecture: int | str  # 90 for compute capability 9.0, or "gfx942"
+    multiprocessors: int
+
+
+def current_gpu() -> Gpu:
+    active = _driver.active
+    target, properties = active.get_current_target(), active.utils.get_device_properties(active.get_current_device())
+    return Gpu(target.backend, target.arch, properties["multiprocessor_count"])
+
+
+def direct_launcher(compiled: Any) -> Callable[[tuple[int, int, int], list[Any]], None]:
+    """Starts a compiled kernel on the current device and stream, given all its arguments with tensors as addresses."""
+    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+    device, current_stream = _driver.active.get_current_device(), _driver.active.get_current_stream
+
+    def launch(grid: tuple[int, int, int], values: list[Any]) -> None:
+        if _launch_hooks:  # a profiler is listening
+            compiled[grid](*values)
+        else:
+            run(*grid, current_stream(device), function, metadata, None, None, None, *values)
+
+    return launch
+
+
+# For the mock GPU.
+
+
+def cuda_driver() -> Any:
+    return private_part("triton.backends.nvidia.driver:CudaDriver")()
+
+
+def use_driver(driver: Any) -> None:
+    _driver.set_active(driver)
+
+
+@contextmanager
+def on_kernel_loaded(action: Callable[[int, str, dict[str, str]], None]) -> Iterator[None]:
+    """`action` gets each kernel's handle, its name, and the paths of its files."""
+    hooks = private_part("triton.knobs:runtime.kernel_load_end_hook")
+
+    def hook(module: int, handle: int, name: str, files: dict[str, str], digest: str) -> None:
+        action(handle, name, files)
+
+    hooks.add(hook)
+    try:
+        yield
+    finally:
+        hooks.remove(hook)
+
+
+def disassembler_path() -> str:
+    return triton.knobs.nvidia.cuobjdump.path
