@@ -1,6 +1,7 @@
 """How a file knows its model."""
 
 import json
+import math
 from typing import Any
 
 import torch.distributed
@@ -32,6 +33,40 @@ def rotary_settings(config: PreTrainedConfig) -> Any:
     if settings.get("rope_type") in ("dynamic", "yarn", "longrope"):
         settings["max_position_embeddings"] = config.max_position_embeddings
     return json.loads(json.dumps(settings))
+
+
+def context_length(config: PreTrainedConfig) -> int | None:
+    """How many tokens the model is made for, or None if it does not say.
+
+    Linear, dynamic and YaRN scaling stretch the trained length by a factor. LongRoPE and Llama 3's state the result.
+    """
+    config = config.get_text_config(decoder=True)
+    stated = getattr(config, "max_position_embeddings", None)
+    if not isinstance(stated, int):
+        return None
+
+    def stretched(own: dict[str, Any]) -> int:
+        if own.get("rope_type") not in ("linear", "dynamic", "yarn"):
+            return stated
+        return max(stated, int((own.get("original_max_position_embeddings") or stated) * (own.get("factor") or 1)))
+
+    return min(map(stretched, _rotary_by_layer_type(config)))
+
+
+def stable_rotary_length(config: PreTrainedConfig) -> float:
+    """Up to so many tokens, the rotary frequencies do not depend on how many there are."""
+    config, lengths = config.get_text_config(decoder=True), [math.inf]
+    for own in _rotary_by_layer_type(config):
+        if own.get("rope_type") == "longrope":
+            lengths.append(own.get("original_max_position_embeddings") or config.original_max_position_embeddings)
+        elif own.get("rope_type") == "dynamic":
+            lengths.append(config.max_position_embeddings)
+    return min(lengths)
+
+
+def _rotary_by_layer_type(text_config: PreTrainedConfig) -> list[dict[str, Any]]:
+    settings = vars(text_config).get("rope_parameters") or {}
+    return [own for own in settings.values() if isinstance(own, dict)] or [settings]
 
 
 def tensor_parallel_rank(ranks: int) -> int | None:

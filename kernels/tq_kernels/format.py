@@ -20,16 +20,21 @@ GROUPS = PAGE // LANES
 KEYS, VALUES = 0, 1  # the two sides of a head
 HIDDEN = -1.0  # as a slot's first key scale: the token is held among the sinks, so attention skips the slot
 TRIALS = (0.8, 0.9, 1.0, 1.11, 1.25)
+# A fit gives every channel at least this share of the median energy: one that has been quiet may not stay so.
+ENERGY_FLOOR, LEAST_ENERGY = 0.05, 1e-6
 BLOCK_ALIGNMENT = 8  # in words: a GPU loads 16 bytes at a time
 
 
-class Fit(IntEnum):
+class Scaling(IntEnum):
     """How the encoder turns a vector x into levels l and a scale."""
 
     NORM = 0  # the paper's: scale = |x|
     RESIDUAL = 1  # QJL: signs of a sketch of what the earlier segments missed, scale = the norm of that
     UNBIASED = 2  # the closest in angle of TRIALS magnifications of x, scale = |x|² / <x, l>
     SAME_NORM = 3  # the same codes, scale = |x| / |l|
+
+
+Fit = Scaling  # its name in earlier pickles
 
 
 class Curve(NamedTuple):
@@ -66,7 +71,7 @@ class Segment(NamedTuple):
 
     channels: int
     width: int
-    fit: Fit = Fit.NORM
+    scaling: Scaling = Scaling.NORM
     curve: int = 0
     radius: float = 1.0
 
@@ -101,14 +106,16 @@ class Codec:
 
     def ranks(self, segment: int) -> range:
         """The ranked channels that a segment codes. Its rows of the rotation are zero elsewhere."""
-        if self.segments[segment].fit is Fit.RESIDUAL:
+        if self.segments[segment].scaling is Scaling.RESIDUAL:
             return range(self.dim)
         return range(self.first_coord(segment), self.first_coord(segment + 1))
 
     @property
     def rotation_kind(self) -> Hashable:
         """Codecs of one kind differ only in their widths and scales, and have the same rotation."""
-        return tuple((segment.channels, segment.fit is Fit.RESIDUAL, segment.curve > 0) for segment in self.segments)
+        return tuple(
+            (segment.channels, segment.scaling is Scaling.RESIDUAL, segment.curve > 0) for segment in self.segments
+        )
 
     @property
     def coords(self) -> int:
@@ -156,6 +163,11 @@ def round_up(count: int, size: int) -> int:
 
 def page_count(tokens: int) -> int:
     return divide_up(tokens, PAGE)
+
+
+def packable(length: int, window: int, granule: int) -> int:
+    """How many of a row's first `length` tokens belong in pages. The kernels compile this very function."""
+    return max(length - window, 0) // granule * granule
 
 
 def curve_levels(width: int, curve: int) -> Tensor:

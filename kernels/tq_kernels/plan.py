@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from .format import KEYS, PAGE, VALUES, Codec, Fit, Segment, round_up
+from .format import KEYS, PAGE, VALUES, Codec, Scaling, Segment, round_up
 from .once import once
 
 TABLE_ALIGNMENT = 16  # in floats
@@ -23,7 +23,7 @@ class Entry(NamedTuple):
     channels: int
     width: int
     curve: int
-    fit: int
+    scaling: int
     first_coord: int
     first_rank: int
     rank_count: int
@@ -99,7 +99,7 @@ class Plan:
             channels=segment.channels,
             width=segment.width,
             curve=segment.curve,
-            fit=segment.fit,
+            scaling=segment.scaling,
             first_coord=codec.first_coord(index),
             first_rank=codec.ranks(index).start,
             rank_count=len(codec.ranks(index)),
@@ -133,8 +133,8 @@ def plan_of(
 
 
 def segment_from_json(fields: list[Any]) -> Segment:
-    channels, width, fit, curve, radius = fields
-    return Segment(channels, width, Fit(fit), curve, float(radius))
+    channels, width, scaling, curve, radius = fields
+    return Segment(channels, width, Scaling(scaling), curve, float(radius))
 
 
 @functools.cache

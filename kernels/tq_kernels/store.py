@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .format import KEYS, PAGE, VALUES
+from .format import KEYS, PAGE, VALUES, packable
 from .plan import Entry, Plan
 from .pool import Pool
 
@@ -25,8 +25,7 @@ class Policy(NamedTuple):
     max_length: int = UNLIMITED
 
     def packable(self, length: int) -> int:
-        """How many of a row's first `length` tokens belong in pages."""
-        return max(0, length - self.window) // self.granule * self.granule
+        return packable(length, self.window, self.granule)
 
 
 class Count(IntEnum):

@@ -2,7 +2,7 @@
 
 import functools
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -28,7 +28,7 @@ def plain_tensors(device: torch.device) -> Iterator[None]:
         yield
 
 
-def sent_to(device: torch.device, numbers: Sequence[Any], dtype: torch.dtype) -> Tensor:
+def sent_to(device: torch.device, numbers: Any, dtype: torch.dtype) -> Tensor:
     """A tensor of these numbers. `torch.tensor(device=...)` would wait for all that a CUDA device has queued."""
     return torch.tensor(numbers, dtype=dtype, device="cpu").to(device, non_blocking=device.type == "cuda")
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .libraries import private_part
 
+tree_map = private_part("torch.utils._pytree:tree_map")
 tree_map_only = private_part("torch.utils._pytree:tree_map_only")
 without_subclass_functions = private_part("torch._C:DisableTorchFunctionSubclass")
 tensor_without_storage = private_part("torch:Tensor._make_wrapper_subclass")

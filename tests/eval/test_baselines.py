@@ -229,3 +229,13 @@ def test_an_ablation_changes_the_keys_that_are_held_but_keeps_them_close(ablatio
         held.append(cache.layers[0].keys)
     assert not torch.equal(*held)
     assert relative_error(held[1], keys) < 0.25
+
+
+@pytest.mark.parametrize(("dim", "is_rotated"), [(32, False), (96, False), (64, True), (192, True)])
+def test_llama_cpp_rotates_only_heads_that_are_a_multiple_of_64(dim, is_rotated):
+    tokens, decoded = torch.randn(2, 1, 2, 40, dim), []
+    for method in ("q4_0", "q4_0:rotate=true"):
+        cache = make_cache(method, llama_config(dim))
+        cache.update(*tokens, 0)
+        decoded.append(torch.stack(cache.update(*tokens[:, :, :, :1], 0)))
+    assert torch.equal(*decoded) != is_rotated

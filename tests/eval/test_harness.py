@@ -1,13 +1,20 @@
 """lm-evaluation-harness's tasks, from local task files."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
+from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
+from tokenizers.processors import TemplateProcessing
 
+from helpers import digit_tokenizer, llama_config, tiny_model
 from tq_eval import prose
+from tq_eval.errors import UserError
 from tq_eval.models import Model
 from tq_eval.runs import Run
+from tq_eval.tasks.harness_requests import Asker, require_supported
 
 KINDS = {
     "choose": {"output_type": "multiple_choice", "doc_to_choice": ["the nets", "a lamp"], "doc_to_target": 0},
@@ -40,7 +47,7 @@ def test_every_kind_of_request_reads_packed_tokens_and_reaches_the_report(harnes
         assert rows["turboquant:2", sample]["response"] != rows["full", sample]["response"]
 
     model = Model(str(model_folder))
-    tokens = torch.tensor([model.encode(TEXTS[0])])
+    tokens = torch.tensor([[model.tokenizer.bos_token_id, *model.encode(TEXTS[0])]])
     in_one_pass = -model.network(tokens, labels=tokens).loss.item() * (tokens.shape[1] - 1)
     assert float(rows["full", "read/000000"]["response"]) == pytest.approx(in_one_pass, rel=1e-4)
 
@@ -50,3 +57,58 @@ def test_every_kind_of_request_reads_packed_tokens_and_reaches_the_report(harnes
 
 def test_an_unknown_task_is_one_line(harness, refusal):
     assert "has no task 'absent'" in refusal(*harness, "--tasks", "absent")
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"repeats": 3}, "repeats each request"),
+        ({"generation_kwargs": {"do_sample": True, "temperature": 0.7}}, "samples its answers"),
+        ({"generation_kwargs": {"num_beams": 2}}, "sets num_beams"),
+    ],
+)
+def test_a_task_that_wants_more_than_one_greedy_answer_is_refused(fields, cause):
+    request = SimpleNamespace(request_type="generate_until", repeats=fields.get("repeats", 1))
+    request.args = ("text", fields.get("generation_kwargs", {}))
+    with pytest.raises(UserError, match=cause):
+        require_supported("task", request)
+
+
+GENERATION_OPTIONS = [
+    {},
+    {"until": "9"},
+    {"until": ["", "1 "], "temperature": 0.0, "top_p": 0.5},
+    {"do_sample": False, "temperature": 0.9},
+    {"max_new_tokens": 5, "max_gen_toks": None},
+    {"max_length": 30},
+    {"repetition_penalty": 3.0},
+    {"no_repeat_ngram_size": 1},
+    {"min_new_tokens": 9, "eos_token_id": list(range(64))},
+    {"eos_token_id": list(range(64))},
+]
+
+
+@pytest.mark.parametrize("start", ["none", "declared", "added"])
+def test_the_full_cache_answers_as_the_harnesss_own_model_does(tmp_path, start):
+    tokenizer, network = digit_tokenizer(), tiny_model(llama_config(max_position_embeddings=40))
+    tokenizer.add_special_tokens({"eos_token": "127"} | ({} if start == "none" else {"bos_token": "126"}))
+    if start == "added":
+        tokenizer._tokenizer.post_processor = TemplateProcessing("126 $A", special_tokens=[("126", 126)])
+        network.generation_config.repetition_penalty = 1.5
+    tokenizer.save_pretrained(tmp_path)
+    network.save_pretrained(tmp_path)
+    theirs, ours = HFLM(str(tmp_path), device="cpu"), Asker(Model(str(tmp_path)), seed=0)
+    short, long = (" ".join(str(3 + token * 7 % 90) for token in range(count)) for count in (9, 95))
+    requests = {
+        "loglikelihood_rolling": [(short,), (long,), (f"126 {short}",), ("",)],
+        "loglikelihood": [(short, " 4 5"), (f"{short} ", "4"), (long, " 4 5"), ("", short), ("", f"126 {short}")],
+        "generate_until": [
+            (text, {"max_gen_toks": 12} | options) for options in GENERATION_OPTIONS for text in (short, f"126 {long}")
+        ],
+    }
+    for kind, all_arguments in requests.items():
+        for arguments in all_arguments:
+            request = Instance(kind, {}, arguments, 0)
+            (expected,) = getattr(theirs, kind)([request], disable_tqdm=True)
+            value = ours.responses(request, ["full"])["full"].value
+            assert value == (expected if kind == "generate_until" else pytest.approx(expected, abs=1e-3)), arguments

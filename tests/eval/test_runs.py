@@ -126,7 +126,7 @@ def test_the_profile_command_saves_draws_and_compares(model_folder, cli, tmp_pat
     without, with_it = (line.split() for line in printed.splitlines()[-4:-2])
     assert (without[:2], with_it[0]) == (["3", "without"], "with")
     plain_bits, plain_kl, profiled_bits, profiled_kl = map(float, (without[2], without[-1], with_it[1], with_it[-2]))
-    assert 0 < profiled_kl < 2 * plain_kl
+    assert 0 < profiled_kl < plain_kl
     assert profiled_bits == pytest.approx(plain_bits, rel=0.1)
     assert (tmp_path / "tiny.profile.png").read_bytes().startswith(b"\x89PNG")
     assert TurboQuantCache(Model(str(model_folder)).config, profile=tmp_path / "tiny.profile").get_seq_length() == 0

@@ -1,6 +1,7 @@
 """`enable`: fresh caches for generate and pipelines, and the model as it was afterwards."""
 
 import copy
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -117,6 +118,18 @@ def test_capped_logits_and_sink_logits_are_fused(family):
         output = generate(model, prompt())
     assert output[CACHE_KEYWORD].describe().rows[1].attention == "fused"
     assert 0 < relative_error(torch.stack(output.logits), torch.stack(expected.logits)) < 0.003
+
+
+def test_a_pickled_model_runs_where_nothing_is_registered_and_its_compression_can_be_removed(monkeypatch):
+    model = tiny_family("gemma2")
+    with enable(model):
+        pickled = pickle.dumps(model)
+    monkeypatch.delitem(transformers.AttentionInterface._global_mapping, "tq_hf")
+    twin = pickle.loads(pickled)
+    assert generate(twin, prompt())[CACHE_KEYWORD].describe().rows[1].attention == "fused"
+    enable(twin).remove()
+    assert type(generate(twin, prompt())[CACHE_KEYWORD]) is DynamicCache
+    assert (twin.config._attn_implementation, twin._forward_pre_hooks) == ("eager", {})
 
 
 def test_bad_options_fail_at_the_call_and_change_nothing():

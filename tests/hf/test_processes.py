@@ -3,10 +3,16 @@
 import shutil
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
+from families import tiny_family
 from helpers import ROOT, child_environment, run_python
+from tq_hf import enable
+from tq_kernels.once import once
 
 FORK = """
 import multiprocessing, sys, torch, helpers, tq_hf
@@ -27,6 +33,58 @@ with multiprocessing.get_context("fork").Pool(2, torch.set_num_threads, [1]) as 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_cache_and_an_index_work_after_a_fork(threads):
     assert run_python("-c", FORK, threads).strip() == "True"
+
+
+def test_a_child_works_when_another_library_started_numbas_threads_in_the_parent():
+    script = """
+import os, signal, numba, numpy
+
+numba.njit(parallel=True)(lambda numbers: numbers.sum())(numpy.ones(1000))
+if not (child := os.fork()):
+    import torch, tq_hf
+
+    signal.alarm(100)
+    torch.set_num_threads(1)  # torch's own threads would hang too
+    torch.get_num_threads = lambda: 2
+    index = tq_hf.VectorIndex(64)
+    index.add(torch.eye(64).repeat(30, 1))
+    os._exit(0)
+print(os.waitpid(child, 0)[1])
+"""
+    assert run_python("-c", script).strip() == "0"
+
+
+def test_threads_that_ask_together_get_one_and_the_same_thing():
+    built = once(lambda name: (time.sleep(0.05), object())[1])
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(built, "aaaa"))) == 1
+
+
+@pytest.mark.slow
+def test_a_processs_first_calls_may_come_from_four_threads():
+    script = """
+import numpy, torch, helpers
+from concurrent.futures import ThreadPoolExecutor
+
+def use(tokens):
+    return helpers.feed(helpers.filled(*tokens[:2]), *tokens[:, :, :, :1]).sum().item()
+
+prompts = torch.randn(4, 3, 1, 2, 600, 64)
+with ThreadPoolExecutor(4) as pool:
+    print(numpy.allclose(list(pool.map(use, prompts)), list(map(use, prompts)), atol=0.5))
+"""
+    assert run_python("-c", script).strip() == "True"
+
+
+@pytest.mark.slow
+def test_an_enabled_gemma_2_runs_in_another_process(tmp_path):
+    model = tiny_family("gemma2")
+    enable(model)
+    torch.save(model, tmp_path / "model")
+    script = (
+        "import sys, torch; print(torch.load(sys.argv[1], weights_only=False).generate(torch.tensor([[5]])).numel())"
+    )
+    assert run_python("-c", script, tmp_path / "model").strip() == "21"
 
 
 def test_spawned_workers_each_get_their_own_prefix(tmp_path):
@@ -112,10 +170,14 @@ print(float(NumbaBackend().unpack(blocks, Codec((Segment(2, 1, curve=1),), 2, Fa
     return run
 
 
-def test_a_kernel_is_compiled_again_when_any_source_file_changes(in_a_copy, tmp_path):
+def test_a_kernel_is_compiled_again_when_any_source_file_changes_or_its_own_is_damaged(in_a_copy, tmp_path):
     level, said = in_a_copy()
     assert (level, said.count("compiling its CPU kernels")) == (-0.3125, 1)
     assert in_a_copy() == (level, "")
+    index, *_, code = sorted(tmp_path.rglob("*.nb[ic]"), key=lambda file: (file.suffix == ".nbc", file.name))
+    index.write_bytes(b"")
+    code.write_bytes(code.read_bytes()[:100])
+    assert in_a_copy()[0] == level
     helper = tmp_path / "tq_kernels" / "numba_backend" / "simd.py"
     helper.write_text(helper.read_text().replace('self.call("fmuladd", left, right, addend)', "addend"))
     assert in_a_copy()[0] != level

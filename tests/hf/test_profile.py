@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from helpers import FIXTURES, TRITON, device_for, feed, llama_config, relative_error, tiny_model, using, waves
 from tq_hf import Profile, TurboQuantCache
-from tq_kernels.format import KEYS, Fit
+from tq_kernels.format import KEYS, Scaling
 
 
 class Bytes:
@@ -91,8 +91,9 @@ def test_files_keep_the_profile(model, profile, tmp_path):
     assert torch.equal(scored(model, loaded), logits)
 
 
-def test_the_version_1_file_opens(model):
-    cache = TurboQuantCache(model.config, bits=3, profile=FIXTURES / "profile-v1.safetensors")
+@pytest.mark.parametrize("version", [1, 2])
+def test_released_profiles_open(model, version):
+    cache = TurboQuantCache(model.config, bits=3, profile=FIXTURES / f"profile-v{version}.safetensors")
     assert [row.tiers.index(max(row.tiers)) for row in cache.describe().rows] == [1, 3]
 
 
@@ -116,8 +117,8 @@ def test_only_the_top_tier_keeps_unbiased_keys(model, profile):
     kept = (cache.layers[0].keys * keys)[0, :, coded].sum((1, 2)) / keys[0, :, coded].square().sum((1, 2))
     assert kept[tiers == tiers.max()].min() > 0.99
     assert kept[tiers == 0].max() < 0.95
-    fits = [codec.segments[0].fit for codec in cache.layers[0].store.plan.head_codecs(KEYS)]
-    assert [fit is Fit.UNBIASED for fit in fits] == (tiers == tiers.max()).tolist()
+    fits = [codec.segments[0].scaling for codec in cache.layers[0].store.plan.head_codecs(KEYS)]
+    assert [fit is Scaling.UNBIASED for fit in fits] == (tiers == tiers.max()).tolist()
 
 
 def test_a_skipped_layers_bits_are_not_spent_elsewhere(model, profile):

@@ -12,7 +12,10 @@ from safetensors.torch import load_file, save_file
 
 import tq_hf.files.container
 from helpers import FIXTURES, feed, filled, llama_config, relative_error, run_python, tiny_model, using, waves
-from tq_hf import TurboQuantCache
+from tq_hf import Profile, TurboQuantCache, VectorIndex
+from tq_hf.cache.saving import FORMAT
+from tq_hf.profiles import profile
+from tq_hf.vectors import index
 
 
 @pytest.fixture
@@ -79,26 +82,66 @@ def test_a_pickle_with_the_earlier_layout_of_constants_is_converted():
     assert relative_error(cache.layers[0].values, fresh.layers[0].values) < 0.01
 
 
-def rewrite(path, change):
+def rewrite(path, change, kind=FORMAT):
+    """With a checksum that is right for the change, unless `kind` is None."""
     with safe_open(path, "pt") as file:
         metadata = file.metadata()
     tensors, header = {name: tensor.clone() for name, tensor in load_file(path).items()}, json.loads(metadata["header"])
     change(tensors, header, metadata)
-    save_file(tensors, path.with_suffix(".new"), metadata | {"header": json.dumps(header)})
+    metadata["header"] = json.dumps(header)
+    if kind is not None:
+        metadata["sha256"] = kind.checksum(metadata, tensors)
+    save_file(tensors, path.with_suffix(".new"), metadata)
     path.with_suffix(".new").replace(path)
 
 
 DAMAGE = {
-    "newer than 3. Upgrade": lambda tensors, header, metadata: metadata.update(version="4"),
+    "newer than 4. Upgrade": lambda tensors, header, metadata: metadata.update(version="5"),
     "not a tq-hf cache file": lambda tensors, header, metadata: metadata.update(format="pt"),
-    "0.pages is .* the other fields call for": lambda tensors, header, _: header["layers"]["0"].update(packed=4096),
+    "0.page_table is .* the other fields call for": lambda tensors, header, _: header["layers"]["0"].update(
+        packed=4096
+    ),
     "0.tail is": lambda tensors, header, _: header["layers"]["0"].update(recent=9999),
     "not a permutation": lambda tensors, *_: tensors["layers.0.order"].fill_(999),
     "sink_positions contradicts": lambda tensors, *_: tensors["layers.0.sink_positions"].fill_(5000),
     "contradicts its levels": lambda tensors, *_: tensors["codecs.0.levels"].mul_(2),
     "missing or malformed": lambda tensors, *_: tensors.pop("layers.0.stretch"),
-    "checksum": lambda tensors, *_: tensors["layers.0.pages"][0, 0, 0].add_(1),
+    "max_cache_len must be": lambda tensors, header, _: header["options"].update(max_cache_len=1 << 28),
+    "0's packed must be": lambda tensors, header, _: header["layers"]["0"].update(packed=1 << 40),
+    "huge or not finite": lambda tensors, *_: tensors["codecs.0.rotation"].mul_(1e30),
+    "names a page that is not there": lambda tensors, *_: tensors["layers.0.page_table"].fill_(99),
 }
+UNSIGNED_DAMAGE = {
+    "a byte": lambda tensors, *_: tensors["layers.0.pages"].view(-1)[0].add_(1),
+    "the version": lambda tensors, header, metadata: metadata.update(version="3"),
+    "a size": lambda tensors, header, _: header["options"].update(max_cache_len=1 << 28),
+    "a dtype": lambda tensors, *_: tensors.update({"layers.0.tail": tensors["layers.0.tail"].view(torch.bfloat16)}),
+}
+
+
+@pytest.mark.parametrize("damage", UNSIGNED_DAMAGE)
+def test_the_checksum_covers_every_field_and_is_compared_first(saved, damage):
+    rewrite(saved, UNSIGNED_DAMAGE[damage], kind=None)
+    with pytest.raises(ValueError, match="checksum"):
+        TurboQuantCache.load(saved, llama_config(layers=2))
+
+
+@pytest.mark.parametrize("value", [3e38, 2.0, torch.nan])
+def test_an_absurd_profile_is_refused_and_does_not_hang(tmp_path, value):
+    Profile.load(FIXTURES / "profile-v1.safetensors").save(tmp_path / "profile")
+    rewrite(tmp_path / "profile", lambda tensors, *_: tensors["profile.keys"].fill_(value), profile._FORMAT)
+    with pytest.raises(ValueError, match=r"profile\.keys is"):
+        Profile.load(tmp_path / "profile")
+
+
+@pytest.mark.parametrize(
+    "change", [{"next_id": 1 << 70}, {"centres": {"seen": 10**400, "seen_at_last_look": 0, "squares": 1.0}}]
+)
+def test_an_absurd_index_is_refused(tmp_path, change):
+    VectorIndex.load(FIXTURES / "index-v2.safetensors").save(tmp_path / "index")
+    rewrite(tmp_path / "index", lambda tensors, header, _: header.update(change), index._FORMAT)
+    with pytest.raises(ValueError, match="must be an integer"):
+        VectorIndex.load(tmp_path / "index")
 
 
 @pytest.mark.parametrize("message", DAMAGE)

@@ -5,17 +5,19 @@ from helpers import TRITON, device_for, relative_error
 from tq_hf.recipes.tables import build_tables, curved_segment
 from tq_hf.vectors import pages
 from tq_kernels.bitpack import pack_streams, unpack_streams
-from tq_kernels.format import CURVES, Codec, Fit, Segment, page_count
+from tq_kernels.format import CURVES, Codec, Scaling, Segment, page_count
 from tq_kernels.plan import plan_of
 from tq_kernels.pool import Codebook, Pool
 from tq_kernels.selection import select_backend
 
 SEGMENTS = [
     *((curved_segment(40, width),) for width in range(1, 9)),
-    tuple(curved_segment(channels, width)._replace(fit=Fit.SAME_NORM) for channels, width in ((16, 4), (24, 1))),
+    tuple(
+        curved_segment(channels, width)._replace(scaling=Scaling.SAME_NORM) for channels, width in ((16, 4), (24, 1))
+    ),
     (Segment(8, 8), Segment(32, 5)),
-    (Segment(16, 3), Segment(24, 2), Segment(40, 1, Fit.RESIDUAL)),
-    (Segment(40, 1, Fit.RESIDUAL),),
+    (Segment(16, 3), Segment(24, 2), Segment(40, 1, Scaling.RESIDUAL)),
+    (Segment(40, 1, Scaling.RESIDUAL),),
 ]
 
 
@@ -47,7 +49,7 @@ def test_a_stream_is_its_codes_in_little_endian_order(width):
 
 @pytest.mark.parametrize("backend", ["numba", TRITON])
 @pytest.mark.parametrize(
-    "segments", SEGMENTS, ids=lambda segments: "+".join(f"{s.width}{s.fit.name}" for s in segments)
+    "segments", SEGMENTS, ids=lambda segments: "+".join(f"{s.width}{s.scaling.name}" for s in segments)
 )
 def test_kernels_write_and_read_the_reference_format(round_trip, backend, segments):
     tokens = torch.randn(300, 40) * torch.rand(300, 1)
@@ -67,7 +69,7 @@ def test_a_scale_keeps_either_the_inner_product_or_the_norm(round_trip, backend)
     tokens, unbiased = torch.randn(128, 40), curved_segment(40, 1)
     decoded = round_trip(backend, "torch", (unbiased,), tokens)
     assert torch.allclose((decoded * tokens).sum(1), tokens.square().sum(1), rtol=0.01)
-    decoded = round_trip(backend, "torch", (unbiased._replace(fit=Fit.SAME_NORM),), tokens)
+    decoded = round_trip(backend, "torch", (unbiased._replace(scaling=Scaling.SAME_NORM),), tokens)
     assert torch.allclose(decoded.norm(dim=1), tokens.norm(dim=1), rtol=0.01)
 
 

@@ -104,10 +104,12 @@ def test_a_fixed_cache_prepares_its_calls_once_also_as_a_graphs_operators(mock_g
     assert not preparations
 
 
-def test_a_server_compiles_before_it_is_ready_and_then_only_launches(mock_gpu, waits, preparations):
+@pytest.mark.parametrize(("sharing", "kernels"), [(False, 6), (True, 12)])  # a growing cache fits the shared basis
+def test_a_server_compiles_before_it_is_ready_and_then_only_launches(mock_gpu, waits, preparations, sharing, kernels):
     gpu, model = mock_gpu(), tiny_model(dtype=torch.bfloat16)
     with enable(model), scenarios.sizing_probe():
-        manager = model.init_continuous_batching(None, ContinuousBatchingConfig(max_batch_tokens=256))
+        batching = ContinuousBatchingConfig(max_batch_tokens=256, allow_block_sharing=sharing)
+        manager = model.init_continuous_batching(None, batching)
         manager.warmup()
     cache, compiled = manager.batch_processor.cache, len(gpu.kernels)
     from transformers.generation.continuous_batching import RequestState
@@ -135,7 +137,7 @@ def test_a_server_compiles_before_it_is_ready_and_then_only_launches(mock_gpu, w
         forward({"a": 319, "c": 309})
         assert names(gpu) == [*STEP, "pack"] * 2
     assert not waited
-    assert len(gpu.kernels) == compiled == 6
+    assert len(gpu.kernels) == compiled == kernels
 
 
 def test_a_direct_launch_gives_the_driver_what_triton_would(mock_gpu, monkeypatch):

@@ -34,7 +34,9 @@ def batched(model, inputs, cache_options, generation=None, **batching):
         **{"max_new_tokens": NEW, "do_sample": False, "eos_token_id": -1} | (generation or {})
     )
     with enable(model, **cache_options):
-        results = model.generate_batch(inputs, generation, ContinuousBatchingConfig(**{"num_blocks": 64} | batching))
+        results = model.generate_batch(
+            inputs, generation, ContinuousBatchingConfig(**{"num_blocks": 64, "allow_block_sharing": False} | batching)
+        )
     assert [result.error for result in results.values()] == [None] * len(results)
     return [result.generated_tokens for result in results.values()]
 

@@ -1,55 +1,20 @@
-"""tq-serve with the official client, on localhost."""
+"""tq-serve on a real model."""
 
-import socket
-import subprocess
-import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
-from helpers import child_environment
+from servers import running_server
 from tq_eval import prose
 from tq_eval.paper import SMALL_MODEL
-from tq_hf.serving.command import main
-
-
-class Server:
-    def __init__(self, process, log, port):
-        self.process, self.log = process, log
-        self.client = openai.OpenAI(base_url=f"http://localhost:{port}/v1", api_key="none", max_retries=0, timeout=300)
-
-    def wait_for(self, text, after=0):
-        deadline = time.monotonic() + 300
-        while text not in self.log.read_text()[after:]:
-            assert self.process.poll() is None and time.monotonic() < deadline, self.log.read_text()[-3000:]
-            time.sleep(0.1)
-
-    def ask(self, question, tokens, **options):
-        messages = [{"role": "user", "content": question}]
-        return self.client.chat.completions.create(
-            model=SMALL_MODEL, messages=messages, max_tokens=tokens, temperature=0, **options
-        )
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    log = tmp_path_factory.mktemp("server") / "log"
-    flags = ["--bits", "4", "--dtype", "float32", "--port", str(port), "--cb-num-blocks", "5", "--log-level", "info"]
-    command = [sys.executable, "-m", "tq_hf.serving.command", SMALL_MODEL, *flags]
-    with (
-        log.open("w") as output,
-        subprocess.Popen(command, env=child_environment(), stdout=output, stderr=output) as process,
-    ):
-        try:
-            running = Server(process, log, port)
-            running.wait_for("Uvicorn running on http://localhost")
-            yield running
-        finally:
-            process.terminate()
+    flags = ["--bits", "4", "--dtype", "float32", "--cb-num-blocks", "5", "--log-level", "info"]
+    with running_server(flags, SMALL_MODEL, tmp_path_factory.mktemp("server")) as running:
+        yield running
 
 
 @pytest.mark.slow
@@ -80,8 +45,3 @@ def test_a_long_document_many_clients_and_every_page_free_afterwards(server):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(client, range(200)))
     server.wait_for("KV cache: 0.0% used", after=len(server.log.read_text()))
-
-
-def test_bad_options_are_one_line():
-    with pytest.raises(SystemExit, match="tq-serve: bits must be a number from 2 to 8"):
-        main([SMALL_MODEL, "--bits", "1"])

@@ -9,21 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import StaticLayer, StaticSlidingWindowLayer
 
+from tq_kernels.registered import require_room
 from tq_kernels.selection import require_backend
 from tq_kernels.tensors import send_by_value
 
 from ..checks import require_integer
 from ..memory import held_bytes
-from ..model_shape import model_shape, require_same_model, rotary_settings, tensor_parallel_rank
+from ..model_shape import context_length, model_shape, require_same_model, rotary_settings, tensor_parallel_rank
 from ..profiles.profile import Profile, allocation_of, fields_of, profile_in, require_its_model
 from ..recipes.adaptive import AdaptiveRecipe
 from ..recipes.options import MAX_TOKENS, Options
-from . import estimating, loading, saving
+from . import estimating, loading, saving, uncompressed
+from .compat import cropped_length
 from .fixed import FixedLayer, can_wait
-from .layer import PackedLayer
-from .layout import SkippedLayer, build_layers, checked_skips, move_uncompressed
+from .layer import PackedLayer, chosen_rows
+from .layout import build_layers, checked_skips
 from .settings import Settings
 from .summary import Summary, cached_values, summarize
 
@@ -105,7 +107,12 @@ class TurboQuantCache(DynamicCache):
         latest, self._latest_layer = self.layers[self._latest_layer], layer_idx
         if isinstance(latest, PackedLayer):
             latest.pack_unseen()  # so that at most one layer is ever dense
-        return self.layers[layer_idx].update(key_states, value_states, *args, **kwargs)
+        layer = self.layers[layer_idx]
+        if not isinstance(layer, PackedLayer):
+            uncompressed.prepare_for(layer, layer_idx, key_states)
+            if layer_idx == 0 and self._max_cache_len is not None and can_wait(key_states):
+                self._require_room(key_states.shape[2])
+        return layer.update(key_states, value_states, *args, **kwargs)
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         """`generate` asks before every step, also one that is a replayed graph and runs none of our Python."""
@@ -115,19 +122,61 @@ class TurboQuantCache(DynamicCache):
 
     def _before_fixed_step(self, tokens: int) -> None:
         layers = [layer for layer in self.layers if isinstance(layer, FixedLayer)]
-        if not layers or not can_wait(layers[0].store.rows.counts if layers[0].store else None):
-            return
-        if layers[0].policy.packable(layers[0].expect(tokens)):
-            for layer in layers:
+        if not layers:
+            self._require_room(tokens)
+        elif can_wait(layers[0].store.rows.counts if layers[0].store else None):
+            length_bound = layers[0].expect(tokens)
+            for layer in layers if layers[0].policy.packable(length_bound) else ():
                 layer.ask_for_fit()
 
+    def _require_room(self, tokens: int) -> None:
+        """Before any layer has taken the tokens."""
+        fixed = next((layer for layer in self.layers if isinstance(layer, FixedLayer)), None)
+        if fixed is not None:
+            fixed.require_room(tokens)
+        elif self._max_cache_len is not None and not all(self.is_sliding):
+            require_room(int(self.get_seq_length()), tokens, self._max_cache_len)
+
     def reset(self) -> None:
-        super().reset()
         self.metadata = {}
         for layer in self.layers:
-            if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer, SkippedLayer):  # 5.17 keeps their length
-                layer.keys = layer.values = None
-                layer.is_initialized = False
+            if isinstance(layer, PackedLayer):
+                layer.reset()
+            else:
+                uncompressed.reset(layer)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        # Those that may refuse go first, and they all refuse alike, so a refusal leaves every layer as it was.
+        for layer in sorted(self.layers, key=uncompressed.may_refuse_a_crop, reverse=True):
+            if type(layer) not in (StaticLayer, StaticSlidingWindowLayer):
+                layer.crop(tokens_to_remove)
+            elif int(tokens_to_remove):
+                uncompressed.crop_static(layer, cropped_length(int(layer.get_seq_length()), tokens_to_remove))
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.batch_select_indices(torch.arange(self._row_count(), device="cpu").repeat_interleave(repeats))
+
+    def batch_select_indices(self, indices: Any) -> None:
+        if not (rows := self._row_count()):
+            return
+        chosen = chosen_rows(indices, rows)  # a bad index fails before any layer changes
+        for layer in self.layers:
+            if isinstance(layer, PackedLayer):
+                layer.select_rows(chosen)
+            else:
+                uncompressed.select_rows(layer, torch.tensor(chosen, dtype=torch.long, device="cpu"))
+
+    def _row_count(self) -> int:
+        for layer in self.layers:
+            if isinstance(layer, PackedLayer):
+                if layer.store is not None:
+                    return layer.store.row_count
+            elif (rows := uncompressed.row_count(layer)) is not None:
+                return rows
+        return 0
 
     @property
     def nbytes(self) -> int:
@@ -179,7 +228,7 @@ class TurboQuantCache(DynamicCache):
             if isinstance(layer, PackedLayer):
                 layer.move(device)
             else:
-                move_uncompressed(layer, device)
+                uncompressed.move(layer, device)
         self._settings.keep_only(device)
         return self
 
@@ -229,6 +278,7 @@ class TurboQuantCache(DynamicCache):
                     "it holds the heads of tensor-parallel rank {rank} of {ranks}, which this process is not. "
                     "Give each rank a file of its own.".format(**shard)
                 )
+            _require_sensible_size(header["options"].get("max_cache_len"), config)
             profile = profile_in(file) if "profile" in header else None
             cache = cls(
                 config, **header["options"], skip_layers=header["skip_layers"], profile=profile, backend=backend
@@ -250,6 +300,12 @@ def _checked_metadata(metadata: Any) -> dict[str, str]:
     ):
         raise ValueError("metadata must map strings to strings. For anything else, use json.dumps.")
     return dict(metadata)
+
+
+def _require_sensible_size(max_cache_len: int | None, config: PreTrainedConfig) -> None:
+    """Loading allocates it at once, however small the file is."""
+    if max_cache_len is not None:
+        require_integer("Its max_cache_len", max_cache_len, 1, max(1 << 20, 8 * (context_length(config) or 0)))
 
 
 def _require_decoder(config: PreTrainedConfig) -> None:

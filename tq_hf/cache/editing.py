@@ -1,7 +1,4 @@
-"""Making, resizing and cropping the stores of a cache, whose rows all have the same length.
-
-Page p of row r is page p · rows + r of the pool, so a pool grows at its end.
-"""
+"""Making, resizing and cropping the stores of a cache, whose rows all have the same length."""
 
 from collections.abc import Callable
 
@@ -14,15 +11,12 @@ from tq_kernels.store import Count, Policy, Rows, Store
 from tq_kernels.tensors import plain_tensors
 
 
-def page_table(rows: int, width: int, device: torch.device) -> Tensor:
-    return torch.arange(width * rows, dtype=torch.int32, device=device).view(width, rows).T.contiguous()
-
-
 def empty(codebook: Codebook, policy: Policy, *, rows: int, sink_slots: int, dtype: torch.dtype) -> Store:
     """With no pages, and one tail slot."""
     device = codebook.constants.device
     with plain_tensors(device):
-        state = Rows.empty(codebook.plan, page_table(rows, 0, device), sink_slots=sink_slots, tail_slots=1, dtype=dtype)
+        table = torch.empty((rows, 0), dtype=torch.int32, device=device)
+        state = Rows.empty(codebook.plan, table, sink_slots=sink_slots, tail_slots=1, dtype=dtype)
         return Store(Pool.empty(codebook), state, policy)
 
 
@@ -60,13 +54,6 @@ def with_tail(store: Store, tail_slots: int, dtype: torch.dtype | None = None) -
     return Store(store.pool, rows, store.policy)
 
 
-def with_pages(store: Store, table_width: int) -> Store:
-    """With a copy of each row's first pages, and room for exactly this many. It replaces the old store."""
-    with plain_tensors(store.device):
-        rows = store.rows._replace(page_table=page_table(store.row_count, table_width, store.device))
-        return Store(store.pool.resized(table_width * store.row_count), rows, store.policy)
-
-
 def mapped(store: Store, change: Callable[[Tensor], Tensor], codebook: Codebook | None = None) -> Store:
     with plain_tensors(store.device):
         pool = Pool(codebook or store.pool.codebook, change(store.pool.pages))
@@ -74,17 +61,13 @@ def mapped(store: Store, change: Callable[[Tensor], Tensor], codebook: Codebook 
 
 
 def selected(store: Store, chosen: Tensor) -> Store:
-    """A copy of the chosen rows, which may repeat."""
+    """With a copy of the chosen rows, which may repeat, and the same pool."""
     with plain_tensors(store.device):
-        rows = Rows(*(tensor.index_select(0, chosen) for tensor in store.rows))
-        pages = store.pool.pages.index_select(0, rows.page_table.T.flatten())
-        rows = rows._replace(page_table=page_table(len(chosen), store.table_width, store.device))
-    return Store(Pool(store.pool.codebook, pages), rows, store.policy)
+        return Store(store.pool, Rows(*(tensor.index_select(0, chosen) for tensor in store.rows)), store.policy)
 
 
-def overwrite(target: Store, source: Store) -> None:
+def overwrite_rows(target: Store, source: Store) -> None:
     with plain_tensors(target.device):
-        target.pool.pages.copy_(source.pool.pages)
         for own, other in zip(target.rows, source.rows, strict=True):
             own.copy_(other)
 

@@ -7,9 +7,7 @@ import torch
 from transformers import AutoModel, DynamicCache, PreTrainedConfig
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin
 
-from tq_kernels.format import page_count
-
-from . import editing
+from . import editing, paging
 from .compat import CACHE_KEYWORD
 from .layer import PackedLayer
 
@@ -44,8 +42,8 @@ def fill_on_meta_device(
             layer.lazy_initialization(sample.keys, sample.values)
             assert layer.store is not None
             packed = layer.policy.packable(tokens)
-            store = editing.with_pages(editing.with_tail(layer.store, max(1, tokens - packed)), page_count(packed))
-            layer.adopt(store, length=tokens, packed=packed)
+            layer.adopt(editing.with_tail(layer.store, max(1, tokens - packed)), length=tokens, packed=0)
+            layer.store = paging.reserved(layer.store, layer.ledger, range(packed))
         else:
             for count in (tokens - 1, 1):  # a sliding layer lets go of a long prompt only at the next step
                 layer.update(sample.keys.expand(-1, -1, count, -1), sample.values.expand(-1, -1, count, -1))

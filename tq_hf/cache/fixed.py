@@ -8,8 +8,9 @@ from tq_kernels.calls import Observed
 from tq_kernels.format import page_count
 from tq_kernels.store import Count, Policy, Store
 
-from . import editing
+from . import editing, paging
 from .layer import PackedLayer
+from .ledger import Ledger
 from .settings import Settings
 from .step import LayerStep
 
@@ -39,8 +40,8 @@ class FixedLayer(PackedLayer):
     _is_captured = False  # by a CUDA graph of the user's own, whose replays leave no trace on the host
     _has_overflowed = False
 
-    def __init__(self, settings: Settings, index: int, window: int | None, max_cache_len: int) -> None:
-        super().__init__(settings, index, window)
+    def __init__(self, settings: Settings, index: int, sliding_size: int | None, max_cache_len: int) -> None:
+        super().__init__(settings, index, sliding_size)
         self.max_cache_len = max_cache_len
         self._length_bound = 0
 
@@ -78,15 +79,29 @@ class FixedLayer(PackedLayer):
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.max_cache_len, 0
 
-    def adopt(self, store: Store, *, length: int, packed: int) -> None:
+    def adopt(self, store: Store, *, length: int, packed: int, ledger: Ledger | None = None) -> None:
         policy = self.policy
         store = editing.with_tail(Store(store.pool, store.rows, policy), tail_slots(policy))
-        self.own_store = editing.with_pages(store, page_count(policy.packable(self.max_cache_len)))
-        self._hold(self.own_store)
-        self._counted, self._length_bound = (length, packed), length
-        registered.mark_static(self.own_store)
+        self._hold(store)
+        self.ledger, self._counted, self._length_bound = (
+            ledger or paging.ledger_of(store, packed),
+            (length, packed),
+            length,
+        )
+        self._reserve_the_rest(paging.following(store, self.ledger), is_new=True)
         if packed:
             self.ask_for_fit()
+
+    def _reserve_the_rest(self, store: Store, is_new: bool = False) -> None:
+        """A graph cannot ask for a page. Where the sizes allow it, the buffers stay, and so the graph does."""
+        _, packed = self.lengths()
+        self.ledger.release(page_count(packed))
+        store = paging.reserved(store, self.ledger, range(packed, store.policy.packable(self.max_cache_len)))
+        if not is_new and store.pool is self.own_store.pool and store.row_count == self.own_store.row_count:
+            editing.overwrite_rows(self.own_store, store)
+        else:
+            self.store = self.own_store = store
+            registered.mark_static(store)
 
     def _append(self, keys: Tensor, values: Tensor) -> LayerStep:
         tokens, length, packed = keys.shape[2], None, None
@@ -135,19 +150,20 @@ class FixedLayer(PackedLayer):
         self._counted, self._length_bound = (kept, min(packed, kept)), kept
         if kept < packed:
             self._forget_fit()
+            self._reserve_the_rest(store)
 
     def _select(self, selection: Store) -> None:
-        if selection.row_count == self.own_store.row_count:
-            editing.overwrite(self.own_store, selection)
-        else:
-            length, packed = self.lengths()
-            self.adopt(selection, length=length, packed=packed)
+        if selection.row_count < self.own_store.row_count:
+            self.ledger.release(page_count(self.lengths()[1]))
+            selection = paging.compacted(selection, self.ledger)
+        self._reserve_the_rest(selection)
 
     def _clear(self) -> None:
-        if self.store is not None:
-            editing.clear(self.store)
         self._counted, self._length_bound, self._has_overflowed = (0, 0), 0, False
         self._forget_fit()
+        if self.store is not None:
+            editing.clear(self.store)
+            self._reserve_the_rest(self.store)
 
 
 @torch.compiler.disable(

@@ -8,11 +8,11 @@ from torch import Tensor
 from tq_kernels import operations
 from tq_kernels.calls import Observed
 from tq_kernels.format import KEYS, PAGE, VALUES, page_count, round_up
-from tq_kernels.pool import grown_capacity
 from tq_kernels.store import Store
 
-from . import editing
+from . import editing, paging
 from .layer import PackedLayer
+from .ledger import Ledger
 from .step import LayerStep
 
 _FEWEST_SPARE_SLOTS = 16
@@ -31,15 +31,15 @@ class GrowingLayer(PackedLayer):
         return self.length
 
     def _first_visible(self) -> int:
-        return 0 if self.window is None else max(0, self.length - self.window + 1)
+        return 0 if self.sliding_size is None else max(0, self.length - self.sliding_size + 1)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         start = self._first_visible()
         return self.length + query_length - start, start
 
-    def adopt(self, store: Store, *, length: int, packed: int) -> None:
+    def adopt(self, store: Store, *, length: int, packed: int, ledger: Ledger | None = None) -> None:
         self._hold(store)
-        self.length, self.packed = length, packed
+        self.length, self.packed, self.ledger = length, packed, ledger or paging.ledger_of(store, packed)
         if packed:
             self.ask_for_fit()
 
@@ -76,8 +76,7 @@ class GrowingLayer(PackedLayer):
             if observed.query is not None and not self.is_fitted:
                 operations.pack(self.backend, store, observed)
             return
-        if page_count(due) > store.table_width:
-            store = editing.with_pages(store, grown_capacity(store.table_width, page_count(due)))
+        store = paging.reserved(store, self.ledger, range(self.packed, due))
         operations.pack(self.backend, store, observed)
         tail_slots = max(1, self.length - due)
         if store.tail_slots > tail_slots + min(self._spare_slots(store), PAGE):
@@ -88,12 +87,22 @@ class GrowingLayer(PackedLayer):
     def _crop(self, store: Store, *, length: int, packed: int, kept: int) -> None:
         """On a copy of what changes, so that earlier stand-ins keep their tokens."""
         if kept < packed:
-            store = editing.mapped(editing.with_pages(store, page_count(kept)), Tensor.clone)
+            self.ledger.release(page_count(kept))
+            store = self._after_release(store)
             self.packed = kept
             self._forget_fit()
         self.store = editing.with_tail(store, max(1, kept - self.packed))
         editing.crop(self.store, length=length, packed=packed, kept=kept)
         self.length = kept
+
+    def _select(self, selection: Store) -> None:
+        self.store = self._after_release(selection)
+
+    def _after_release(self, store: Store) -> Store:
+        """Free pages will be written again, so they are left behind if an earlier stand-in may still read them."""
+        if self.ledger.is_mostly_used() and not self._earlier_steps and self._step_in_use() is None:
+            return paging.following(store, self.ledger)
+        return paging.compacted(store, self.ledger)
 
     def _clear(self) -> None:
         self.store, self.length, self.packed = None, 0, 0

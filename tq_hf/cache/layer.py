@@ -16,12 +16,13 @@ from tq_kernels.calls import Observed
 from tq_kernels.format import KEYS, VALUES
 from tq_kernels.selection import backend_for_store, runs_on, select_backend
 from tq_kernels.store import Policy, Store
-from tq_kernels.tensors import send_by_value
+from tq_kernels.tensors import send_by_value, sent_to
 
 from . import editing
 from .compat import cropped_length
 from .fit_report import FitReport
 from .lazy import stand_ins
+from .ledger import Ledger
 from .loans import Loan
 from .settings import Settings
 from .step import LayerStep
@@ -39,6 +40,7 @@ class PackedLayer(DynamicLayer):
     """
 
     backend: Backend
+    ledger: Ledger
     is_fitted = False  # whether every row is known to be
     _fit_report: FitReport | None = None
 
@@ -46,16 +48,19 @@ class PackedLayer(DynamicLayer):
         super().__init_subclass__()
         send_by_value(cls)
 
-    def __init__(self, settings: Settings, index: int, window: int | None) -> None:  # DynamicLayer's assigns `keys`
+    def __init__(
+        self, settings: Settings, index: int, sliding_size: int | None
+    ) -> None:  # DynamicLayer's assigns `keys`
         self.settings = settings
         self.index = index
-        self.window = window
-        self.is_sliding = window is not None
+        self.sliding_size = sliding_size
+        self.is_sliding = sliding_size is not None
         self.store: Store | None = None
         self.path = "unused"
         self.is_unpacked = False  # between `update` and `pack`
         self.had_gradients = False
         self._latest_step: weakref.ref[LayerStep] | None = None
+        self._earlier_steps: weakref.WeakSet[LayerStep] = weakref.WeakSet()  # whose stand-ins outlived their step
         self._loans: list[Loan] = []
 
     # What the two kinds do differently.
@@ -65,8 +70,8 @@ class PackedLayer(DynamicLayer):
         """How many tokens each row has seen, and how many of those are packed."""
 
     @abstractmethod
-    def adopt(self, store: Store, *, length: int, packed: int) -> None:
-        """Hold these tokens from now on. The store is no one else's."""
+    def adopt(self, store: Store, *, length: int, packed: int, ledger: Ledger | None = None) -> None:
+        """Hold these tokens from now on. The store is no one else's. By default, the ledger is read from its table."""
 
     @abstractmethod
     def needs_packing(self) -> bool: ...
@@ -79,6 +84,10 @@ class PackedLayer(DynamicLayer):
 
     @abstractmethod
     def _crop(self, store: Store, *, length: int, packed: int, kept: int) -> None: ...
+
+    @abstractmethod
+    def _select(self, selection: Store) -> None:
+        """Hold these rows from now on. The ledger has forked them already."""
 
     @abstractmethod
     def _clear(self) -> None: ...
@@ -129,6 +138,7 @@ class PackedLayer(DynamicLayer):
             self.had_gradients = self.had_gradients or keys.requires_grad or values.requires_grad
             if (earlier := self._step_in_use()) is not None:
                 earlier.is_stale = True
+                self._earlier_steps.add(earlier)
             self._latest_step = weakref.ref(step)
         return step
 
@@ -295,28 +305,26 @@ class PackedLayer(DynamicLayer):
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.store is not None:
-            self.batch_select_indices(torch.arange(self.store.row_count, device="cpu").repeat_interleave(repeats))
+            self.select_rows([row for row in range(self.store.row_count) for _ in range(repeats)])
 
     def batch_select_indices(self, indices: Any) -> None:
+        if self.store is not None:
+            self.select_rows(chosen_rows(indices, self.store.row_count))
+
+    def select_rows(self, chosen: list[int]) -> None:
+        """The new rows get copies of these rows' exact tokens, and share their pages."""
         self._prepare_to_change()
         if self.store is not None:
-            rows = torch.arange(self.store.row_count, device=self.device)
-            chosen = rows[indices.to(self.device) if isinstance(indices, Tensor) else indices].reshape(-1)
-            self._select(editing.selected(self.store, chosen))
-
-    def _select(self, selection: Store) -> None:
-        is_fitted = self.is_fitted
-        self._hold(selection)
-        self.is_fitted = is_fitted
+            self.ledger.fork(chosen)
+            self._select(editing.selected(self.store, sent_to(self.device, chosen, torch.long)))
 
     def move(self, device: torch.device) -> None:
         self._prepare_to_change()
         if self.store is not None and self.store.device != device:
             length, packed = self.lengths()
             codebook = self.settings.codebook(self.store.plan, device)
-            self.adopt(
-                editing.mapped(self.store, lambda tensor: tensor.to(device), codebook), length=length, packed=packed
-            )
+            moved = editing.mapped(self.store, lambda tensor: tensor.to(device), codebook)
+            self.adopt(moved, length=length, packed=packed, ledger=self.ledger)
 
     def offload(self) -> NoReturn:
         raise NotImplementedError("TurboQuantCache does not offload layers. Lower `bits` to make it smaller.")
@@ -338,17 +346,32 @@ class PackedLayer(DynamicLayer):
     def __getstate__(self) -> dict[str, Any]:
         self.pack_unseen()
         self.take_writes()
-        state = {name: value for name, value in vars(self).items() if not isinstance(value, Store | Backend)}
+        state = {
+            name: value
+            for name, value in vars(self).items()
+            if not isinstance(value, Store | Backend | Ledger | weakref.WeakSet)
+        }
         if self.store is not None:
             state["contents"] = (self.store.pool, self.store.rows, self.store.policy, self.lengths())
         return state | {"store": None, "_latest_step": None, "_loans": [], "_fit_report": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         contents = state.pop("contents", None)
-        self.__dict__.update(state)
+        if "window" in state:  # its name in earlier pickles
+            state["sliding_size"] = state.pop("window")
+        self.__dict__.update(state, _earlier_steps=weakref.WeakSet())
         if contents is not None:
             pool, rows, policy, (length, packed) = contents
             self.adopt(editing.mapped(Store(pool, rows, policy), Tensor.clone), length=length, packed=packed)
+
+
+def chosen_rows(indices: Any, row_count: int) -> list[int]:
+    """From anything that can index a tensor's first axis."""
+    return (
+        torch.arange(row_count, device="cpu")[indices.cpu() if isinstance(indices, Tensor) else indices]
+        .reshape(-1)
+        .tolist()
+    )
 
 
 def _write_back(layer: "weakref.ref[PackedLayer]", side: int, tokens: Tensor) -> None:

@@ -3,12 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, StaticCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
-
-from tq_kernels.torch_private import tree_map_only
 
 from ..checks import require_integer
 from .fixed import FixedLayer
@@ -32,14 +29,14 @@ def compressible_layers(layers: list[Any], text_config: PreTrainedConfig) -> dic
 class SkippedLayer(DynamicLayer):
     """Exact, and otherwise like a growing packed layer: it keeps every token, and shows those within its window."""
 
-    def __init__(self, window: int | None) -> None:
+    def __init__(self, sliding_size: int | None) -> None:
         super().__init__()
-        self.window = window
-        self.is_sliding = window is not None
+        self.sliding_size = sliding_size
+        self.is_sliding = sliding_size is not None
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         length = self.get_seq_length()
-        start = 0 if self.window is None else max(0, length - self.window + 1)
+        start = 0 if self.sliding_size is None else max(0, length - self.sliding_size + 1)
         return length + query_length - start, start
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -64,18 +61,14 @@ def build_layers(
     max_cache_len: int | None,
 ) -> list[Any]:
     layers = list(dynamic_layers) if max_cache_len is None else StaticCache(config, max_cache_len).layers
-    for index, window in compressible_layers(dynamic_layers, config.get_text_config(decoder=True)).items():
+    for index, sliding_size in compressible_layers(dynamic_layers, config.get_text_config(decoder=True)).items():
         if max_cache_len is None:
-            layers[index] = SkippedLayer(window) if index in skipped else GrowingLayer(settings, index, window)
+            layers[index] = (
+                SkippedLayer(sliding_size) if index in skipped else GrowingLayer(settings, index, sliding_size)
+            )
         elif index in skipped:
             layers[index] = StaticLayer(max_cache_len)
-            layers[index].is_sliding = window is not None
+            layers[index].is_sliding = sliding_size is not None
         else:
-            layers[index] = FixedLayer(settings, index, window, max_cache_len)
+            layers[index] = FixedLayer(settings, index, sliding_size, max_cache_len)
     return layers
-
-
-def move_uncompressed(layer: Any, device: torch.device) -> None:
-    """transformers' layers keep their tensors, and their device, in plain attributes and dictionaries."""
-    state = tree_map_only(Tensor, lambda tensor: tensor.to(device), vars(layer))
-    vars(layer).update(tree_map_only(torch.device, lambda _: device, state))

@@ -13,7 +13,7 @@ from tq_kernels.store import Count, Rows, Store
 from ..checks import require_integer
 from ..files.codecs import read_blocks, read_codec
 from ..files.container import OpenFile
-from . import editing
+from ..recipes.options import MAX_TOKENS
 from .layer import PackedLayer
 from .saving import kind_of, window_of
 
@@ -24,6 +24,7 @@ class _Contents(NamedTuple):
     """A packed layer's tensors, as the newest format version has them."""
 
     pages: Tensor
+    page_table: Tensor
     sinks: Tensor
     tail: Tensor
     sink_positions: Tensor
@@ -60,13 +61,15 @@ def _restore_recurrent_lengths(entries: list[dict[str, Any]], layers: list[Any])
     if counting and not length and any(any(entry.get("started", ())) for entry in entries):
         raise ValueError("it does not say how many tokens its recurrent layers have seen. Prefill the cache again.")
     for layer in counting:
-        layer.cumulative_length_linear.fill_(length)
+        layer.cumulative_length_linear.fill_(require_integer("A layer's length", length, 0, MAX_TOKENS))
 
 
 def _restore_packed(
     file: OpenFile, name: str, entry: dict[str, Any], layer: PackedLayer, siblings: list[dict[str, Any]]
 ) -> None:
-    packed, recent = (require_integer(f"{name}'s {field}", entry[field], 0) for field in ("packed", "recent"))
+    packed, recent = (
+        require_integer(f"{name}'s {field}", entry[field], 0, MAX_TOKENS) for field in ("packed", "recent")
+    )
     policy, sink_slots = layer.policy, layer.settings.options.recipe.sinks
     stored = [read_codec(file, number, centred=policy.granule == PAGE) for number in entry["codecs"]]
     codecs = [codec for codec, _ in stored]
@@ -81,10 +84,9 @@ def _restore_packed(
     if policy.packable(packed + recent) > packed or packed + recent > policy.max_length:
         raise ValueError(f"{name} holds {packed} packed and {recent} recent tokens, which contradicts its options.")
 
-    row_count, table_width, _ = contents.pages.shape
-    table = editing.page_table(row_count, table_width, file.device)
-    rows = Rows.empty(plan, table, sink_slots=sink_slots, tail_slots=max(1, recent), dtype=contents.tail.dtype)
-    store = Store(Pool(codebook, contents.pages.transpose(0, 1).flatten(0, 1).contiguous()), rows, policy)
+    tail_slots, dtype = max(1, recent), contents.tail.dtype
+    rows = Rows.empty(plan, contents.page_table, sink_slots=sink_slots, tail_slots=tail_slots, dtype=dtype)
+    store = Store(Pool(codebook, contents.pages), rows, policy)
     rows.exact[:, :sink_slots] = contents.sinks
     rows.exact[:, store.tail_slot(torch.arange(packed, packed + recent, device=file.device))] = contents.tail
     for field in ("sink_positions", "order", "stretch", "query_squares", "query_counts"):
@@ -113,10 +115,20 @@ def _check(name: str, contents: _Contents, *, key_dim: int, packed: int) -> None
             raise ValueError(f"{name}.order is not a permutation of the channels.")
     if not (contents.stretch.isfinite() & (contents.stretch > 0)).all():
         raise ValueError(f"{name}.stretch is not positive and finite.")
+    table = contents.page_table
+    if ((table < 0) | (table >= len(contents.pages))).any():
+        raise ValueError(f"{name}.page_table names a page that is not there.")
+    repeats = int((table.sort(0).values.diff(dim=0) == 0).sum())  # of one position's page, by rows that share it
+    if len(table.unique()) != table.numel() - repeats:
+        raise ValueError(f"{name}.page_table has one page at two positions.")
     positions = contents.sink_positions
     has_gaps = (positions[:, :-1] < 0) & (positions[:, 1:] >= 0)
     if ((positions < -1) | (positions >= packed)).any() or has_gaps.any():
         raise ValueError(f"{name}.sink_positions contradicts the number of sinks or of packed tokens.")
+
+
+def _unshared_table(rows: int, pages: int, device: torch.device) -> Tensor:
+    return torch.arange(rows * pages, dtype=torch.int32, device=device).view(rows, pages)
 
 
 def _read_contents(
@@ -127,8 +139,15 @@ def _read_contents(
     channels = key_dim + plan.codec(VALUES).dim
     tail = file.tensor(f"{name}.tail", None, None, recent, heads, channels)
     rows = len(tail)
+    if file.version < 4:  # every row had pages of its own
+        pages = file.tensor(f"{name}.pages", torch.int16, rows, page_count(packed), plan.page_words).flatten(0, 1)
+        page_table = _unshared_table(rows, page_count(packed), file.device)
+    else:
+        pages = file.tensor(f"{name}.pages", torch.int16, None, plan.page_words)
+        page_table = file.tensor(f"{name}.page_table", torch.int32, rows, page_count(packed))
     return _Contents(
-        pages=file.tensor(f"{name}.pages", torch.int16, rows, page_count(packed), plan.page_words),
+        pages=pages,
+        page_table=page_table,
         sinks=file.tensor(f"{name}.sinks", tail.dtype, rows, sink_slots, heads, channels),
         tail=tail,
         sink_positions=file.tensor(f"{name}.sink_positions", torch.int32, rows, sink_slots),
@@ -174,7 +193,8 @@ def _read_version_1(
         counts = file.tensor(f"{name}.query_count", torch.float32, rows)
     sinks = joined("sinks", None, rows, heads, held_slots)
     return _Contents(
-        pages=pool.pages.view(rows, pages, plan.page_words),
+        pages=pool.pages,
+        page_table=_unshared_table(rows, pages, file.device),
         sinks=torch.nn.functional.pad(sinks, (0, 0, 0, sink_slots - held_slots)).transpose(1, 2),
         tail=joined("tail", None, rows, heads, recent).transpose(1, 2),
         sink_positions=torch.nn.functional.pad(positions, (0, sink_slots - held_slots), value=-1),
@@ -187,12 +207,16 @@ def _read_version_1(
 
 
 def _restore_exact(file: OpenFile, name: str, entry: dict[str, Any], layer: Any) -> None:
-    length, window = require_integer(f"{name}'s length", entry["length"], 0), window_of(layer)
+    length, window = require_integer(f"{name}'s length", entry["length"], 0, MAX_TOKENS), window_of(layer)
     if entry["window"] != window:
         raise ValueError(f"{name} has a sliding window of {entry['window']}, but this config has {window}.")
     keys = file.tensor(f"{name}.keys", None, None, None, None if window else length, None)
     if window and not min(length, window - 1) <= keys.shape[2] <= length:
         raise ValueError(f"{name} holds {keys.shape[2]} tokens, which contradicts its length and window.")
+    if not length:
+        return
+    if not keys.numel() or (not window and 0 <= layer.get_max_length() < length):
+        raise ValueError(f"{name} holds {tuple(keys.shape)} keys, which contradicts its length or its options.")
     layer.update(keys, file.tensor(f"{name}.values", None, *keys.shape[:3], None))
     if window:
         setattr(

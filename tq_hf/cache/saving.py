@@ -13,7 +13,7 @@ from ..files.codecs import CodecWriter
 from ..files.container import FilePath, Format
 from .layer import PackedLayer
 
-FORMAT = Format("tq-hf cache", version=3)
+FORMAT = Format("tq-hf cache", version=4, first_fully_checked=4)
 _KINDS = {
     "packed": ("GrowingLayer", "FixedLayer"),
     "full": ("DynamicLayer", "SkippedLayer", "StaticLayer"),
@@ -83,8 +83,10 @@ def _packed_fields(layer: PackedLayer, codecs: CodecWriter) -> Fields:
     store, rows, (length, packed) = layer.store, layer.store.rows, layer.lengths()
     entry = {"packed": packed, "recent": length - packed}
     entry_codecs = {"codecs": codecs.numbers(store.pool.codebook), "blocks": store.plan.blocks}
+    held, page_table = rows.page_table[:, : page_count(packed)].cpu().unique(return_inverse=True)
     return entry | entry_codecs, {
-        "pages": store.pool.pages[rows.page_table[:, : page_count(packed)].long()].cpu(),
+        "pages": store.pool.pages[held.long()].cpu(),
+        "page_table": page_table.int(),
         "sinks": rows.exact[:, : store.sink_slots],
         "tail": rows.exact[:, store.tail_slot(torch.arange(packed, length, device=store.device))],
         "sink_positions": rows.sink_positions,

@@ -71,7 +71,9 @@ class LayerStep:
             mask_start=self.start,
             softcap=call.softcap,
             sink_logits=call.sink_logits,
-            lookback=UNLIMITED if layer.window is None else min(UNLIMITED, layer.window - 1 + self.new_tokens),
+            lookback=UNLIMITED
+            if layer.sliding_size is None
+            else min(UNLIMITED, layer.sliding_size - 1 + self.new_tokens),
             lengths=() if self.length is None else (self.length,),
         )
         is_double = query.dtype == torch.float64

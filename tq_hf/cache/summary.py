@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tq_kernels.format import KEYS, VALUES, Codec, Fit
+from tq_kernels.format import KEYS, VALUES, Codec, Scaling
 
 from ..memory import held_bytes, tensors
 from ..recipes.options import Allocation
@@ -106,6 +106,6 @@ def _summarize_layer(index: int, layer: Any, tiers: tuple[int, ...]) -> LayerSum
 def _codes(codec: Codec) -> str:
     """Channels × bits of each segment."""
     return " + ".join(
-        f"{segment.channels}x{segment.width}" + (" qjl" if segment.fit is Fit.RESIDUAL else "")
+        f"{segment.channels}x{segment.width}" + (" qjl" if segment.scaling is Scaling.RESIDUAL else "")
         for segment in codec.segments
     )

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tq_kernels.format import PAGE, Codec, Fit, Segment, Tables, curve_levels
+from tq_kernels.format import PAGE, Codec, Scaling, Segment, Tables, curve_levels
 from tq_kernels.pool import Blocks, Codebook
 
-from ..checks import require_integer
+from ..checks import MAX_DIM, require_integer
 from .container import OpenFile
+
+_LARGEST_CONSTANT = 1024  # real ones stay below 10
 
 
 class CodecWriter:
@@ -40,13 +42,13 @@ def read_codec(file: OpenFile, number: int, centred: bool) -> tuple[Codec, Table
     name = f"codecs.{require_integer('The number of a codec', number, 0, len(file.header['codecs']) - 1)}"
     segments = tuple(
         Segment(
-            channels=require_integer("A segment's channels", channels, 2),
+            channels=require_integer("A segment's channels", channels, 2, MAX_DIM),
             width=require_integer("A segment's width", width, 1, 8),
-            fit=Fit(fit),
+            scaling=Scaling(scaling),
             curve=require_integer("A segment's curve", curve, 0, 8),
             radius=float(radius),
         )
-        for channels, width, fit, curve, radius in file.header["codecs"][number]
+        for channels, width, scaling, curve, radius in file.header["codecs"][number]
     )
     rotation = file.tensor(f"{name}.rotation", torch.float32, sum(segment.channels for segment in segments), None)
     codec = Codec(segments, rotation.shape[1], centred)
@@ -55,12 +57,12 @@ def read_codec(file: OpenFile, number: int, centred: bool) -> tuple[Codec, Table
         table = own_levels[: 1 << segment.width]
         on_curve = not segment.curve or torch.equal(table, curve_levels(segment.width, segment.curve))
         fits = segment.channels == len(codec.ranks(index)) and codec.ranks(index).stop <= codec.dim
-        in_place = segment.fit is not Fit.RESIDUAL or index == len(segments) - 1
+        in_place = segment.scaling is not Scaling.RESIDUAL or index == len(segments) - 1
         is_sound = segment.channels % 2 == 0 and 0 < segment.radius < math.inf and fits and in_place
         if not is_sound or not on_curve or not (table.diff() > 0).all():
             raise ValueError(f"{name} has a segment, {segment}, that is invalid or contradicts its levels.")
-    if not rotation.isfinite().all():
-        raise ValueError(f"{name}.rotation is not finite.")
+    if not (rotation.abs() < _LARGEST_CONSTANT).all() or not (levels.abs() < _LARGEST_CONSTANT).all():
+        raise ValueError(f"{name} has a rotation or levels that are huge or not finite.")
     return codec, Tables(levels, rotation)
 
 

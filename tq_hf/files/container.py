@@ -48,6 +48,7 @@ class OpenFile:
 class Format:
     kind: str
     version: int  # the newest, which is the one written
+    first_fully_checked: int  # in older versions, the checksum covers only the header and the tensors' bytes
 
     def write(self, path: FilePath, header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         target = Path(path).resolve()
@@ -58,7 +59,8 @@ class Format:
             name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
             for name, tensor in tensors.items()
         }
-        metadata = {"format": self.kind, "version": str(self.version), "header": text, "sha256": _digest(text, tensors)}
+        metadata = {"format": self.kind, "version": str(self.version), "header": text}
+        metadata["sha256"] = self.checksum(metadata, tensors)
         try:
             with tempfile.TemporaryDirectory(dir=target.parent, prefix=".tq-") as folder:
                 partial, ordinary = Path(folder, "partial"), Path(folder, "ordinary")
@@ -86,21 +88,23 @@ class Format:
                 if version > self.version:
                     raise ValueError(f"its format version is {version}, newer than {self.version}. Upgrade tq-hf.")
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-                yield OpenFile(version, json.loads(metadata["header"]), tensors, device)
-                # Last, so that a contradiction is reported as itself.
-                if _digest(metadata["header"], tensors) != metadata["sha256"]:
+                if self.checksum(metadata, tensors) != metadata["sha256"]:
                     raise ValueError("its contents do not match its checksum, so it is damaged.")
+                yield OpenFile(version, json.loads(metadata["header"]), tensors, device)
         except SafetensorError as error:
             raise ValueError(f"Cannot load {path}: it is truncated or not a safetensors file ({error}).") from None
-        except (KeyError, IndexError, TypeError, AttributeError) as error:
+        except (KeyError, IndexError, TypeError, AttributeError, OverflowError, RecursionError) as error:
             raise ValueError(f"Cannot load {path}: a field is missing or malformed ({error}).") from None
         except ValueError as error:
             raise ValueError(f"Cannot load {path}: {error}") from None
 
-
-def _digest(header: str, tensors: dict[str, Tensor]) -> str:
-    digest = hashlib.sha256(header.encode())
-    for name in sorted(tensors):
-        if tensors[name].numel():
-            digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+    def checksum(self, metadata: dict[str, str], tensors: dict[str, Tensor]) -> str:
+        names, described = sorted(tensors), metadata["header"]
+        if int(metadata["version"]) >= self.first_fully_checked:
+            layouts = [(name, str(tensors[name].dtype), tensors[name].shape) for name in names]
+            described = json.dumps([metadata["format"], metadata["version"], metadata["header"], layouts])
+        digest = hashlib.sha256(described.encode())
+        for name in names:
+            if tensors[name].numel():
+                digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()

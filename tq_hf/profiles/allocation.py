@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from tq_kernels.format import KEYS, VALUES, Codec, Fit
+from tq_kernels.format import KEYS, VALUES, Codec, Scaling
 from tq_kernels.plan import ENTRY_BYTES, plan_of
 
 from ..recipes.adaptive import AdaptiveRecipe, split_points
@@ -131,7 +131,7 @@ def _tiers(keys: _Side, values: _Side, choice: _Choice) -> list[Tier]:
     for tier, (key_codec, value_codec) in enumerate(zip(choice.keys, choice.values, strict=True)):
         codec = keys.codecs[key_codec]
         if bits[tier] < bits[choice.tier_of].max():
-            segments = tuple(segment._replace(fit=Fit.SAME_NORM) for segment in codec.segments)
+            segments = tuple(segment._replace(scaling=Scaling.SAME_NORM) for segment in codec.segments)
             codec = dataclasses.replace(codec, segments=segments)
         tiers.append((codec, values.codecs[value_codec]))
     return tiers

@@ -21,9 +21,10 @@ from .allocation import Sensitivity, allocate
 from .passages import built_in_texts
 from .sensitivity import FEWEST_TOKENS, measure_passage
 
-_FORMAT = Format("tq-hf profile", version=1)
+_FORMAT = Format("tq-hf profile", version=2, first_fully_checked=2)
 _MOST_TOKENS = 2176  # of a passage
 _MOST_TEXTS = 1000
+_MOST_HEADS = 1 << 14  # in all layers
 
 
 class Profile:
@@ -104,17 +105,19 @@ def profile_in(file: OpenFile) -> Profile:
     }
     lead = file.tensor("profile.keys", torch.float32, len(header["layers"]), None, None, None).shape[:2]
 
-    def matrices(name: str, dim: int) -> Tensor:
+    if len(set(header["layers"])) != lead[0] or lead.numel() > _MOST_HEADS:
+        raise ValueError(f"its layers repeat, or it has more than {_MOST_HEADS} KV heads.")
+
+    def matrices(name: str, dim: int, largest: float) -> Tensor:
         runs = len(split_points(dim)) + 1
         tensor = file.tensor(f"profile.{name}", torch.float32, *lead, runs, runs).cpu()
-        if not tensor.numel() or not (tensor.isfinite() & (tensor >= 0)).all():
-            raise ValueError(f"profile.{name} is empty, negative or not finite.")
+        if not tensor.numel() or not ((tensor >= 0) & (tensor <= largest)).all():
+            raise ValueError(f"profile.{name} is empty, negative, above {largest:g} or not finite.")
         return tensor
 
     key_dim, value_dim = header["key_dim"], header["value_dim"]
-    return Profile(
-        header, Sensitivity(matrices("keys", key_dim), matrices("values", value_dim), matrices("logits", key_dim))
-    )
+    keys, values = matrices("keys", key_dim, 1.001), matrices("values", value_dim, 1.001)  # shares of a total
+    return Profile(header, Sensitivity(keys, values, matrices("logits", key_dim, 1e30)))
 
 
 def head_shares(profile: Profile) -> dict[int, list[float]]:
@@ -131,6 +134,8 @@ def require_its_model(profile: Profile, config: PreTrainedConfig) -> None:
                 f"This profile was measured on {_title(own)}, which has {field}={value}, but {_title(other)} has "
                 f"{other['model'].get(field)}. Measure one for this model with Profile.measure or `tq-eval profile`."
             )
+    if max(own["layers"]) >= other["model"]["num_hidden_layers"]:
+        raise ValueError(f"This profile has a layer {max(own['layers'])}, which {_title(other)} does not.")
     names = {os.path.basename(header["name"].rstrip("/\\")).lower() for header in (own, other)}
     if len(names - {""}) > 1:
         warnings.warn(

@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass
 
-from tq_kernels.format import KEYS, Codec, Fit, Segment
+from tq_kernels.format import KEYS, Codec, Scaling, Segment
 from tq_kernels.store import UNLIMITED, Policy
 
 from .recipe import FEWEST_CHANNELS, WIDTHS, Candidate, Recipe
@@ -49,4 +49,4 @@ class PaperProductRecipe(PaperRecipe):
         if side != KEYS:
             return runs
         narrower = [Segment(run.channels, run.width - 1) for run in runs]
-        return [*narrower, Segment(sum(run.channels for run in runs), 1, Fit.RESIDUAL)]
+        return [*narrower, Segment(sum(run.channels for run in runs), 1, Scaling.RESIDUAL)]

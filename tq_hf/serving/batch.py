@@ -39,7 +39,7 @@ class Chunk(NamedTuple):
 class Batch:
     """Requests that decode share one kernel call a layer. A prompt's chunk runs by itself, as it does in `generate`."""
 
-    def __init__(self, requests: list[Request], recipe: Recipe, device: torch.device) -> None:
+    def __init__(self, requests: list[Request], recipe: Recipe, device: torch.device, has_basis: bool) -> None:
         self.heeds_queries, policy = recipe.heeds_queries, recipe.policy
         self.chunks: list[Chunk] = []
         decoding, places, first = [], [], 0
@@ -57,7 +57,7 @@ class Batch:
         self.places = sent_to(device, places, torch.long) if self.chunks and decoding else None
 
         def is_fitted(length: int) -> bool:
-            return policy.packable(length) > recipe.sinks
+            return has_basis or policy.packable(length) > recipe.sinks
 
         # A row gathers its queries until it is fitted.
         self.needs_packing = any(

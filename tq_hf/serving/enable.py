@@ -1,27 +1,39 @@
 """`enable`: every cache that a model makes for itself from then on is a compressed one."""
 
 import collections
+import contextvars
 import copy
+import functools
 import gc
+import math
+import numbers
 import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedModel
 
 from ..cache.cache import TurboQuantCache
 from ..cache.compat import CACHE_KEYWORD, require_continuous_batching
+from ..model_shape import stable_rotary_length
 from ..profiles.profile import Profile
-from . import attention
+from . import attention, reusable
+from .basis import Basis, fit_basis
+from .prefixes import PrefixCache
 
 
-def enable(model: Any, **options: Any) -> "Enabled":
+def enable(model: Any, *, prefix_cache: float | None = None, **options: Any) -> "Enabled":
     """Give every later `generate`, `pipeline` and `generate_batch` call a fresh compressed cache.
 
     The options are TurboQuantCache's. A cache that the caller passes is left alone. Returns a handle whose `remove`
-    restores the model, and which is also a context manager.
+    restores the model, and which is also a context manager. A pickled or deep-copied model stays enabled; calling
+    this on the copy replaces its options, and gives it a handle of its own.
+
+    prefix_cache: keep up to so many bytes of earlier `generate` calls' caches, and start from the longest that matches.
     """
     if not isinstance(model, PreTrainedModel) or not isinstance(model, GenerationMixin):
         raise TypeError(
@@ -30,16 +42,36 @@ def enable(model: Any, **options: Any) -> "Enabled":
         )
     if not model._supports_default_dynamic_cache():
         raise ValueError(f"{type(model).__name__} has a cache class of its own, which cannot be compressed.")
-    if any(name in vars(model) for name in _REPLACED):
+    earlier = getattr(vars(model).get(_REPLACED[0]), "__self__", None)
+    is_inherited = isinstance(earlier, Enabled) and earlier._is_copy
+    if any(name in vars(model) for name in _REPLACED) and not is_inherited:
         raise ValueError("Compression is already enabled on this model. Call remove() on that handle first.")
+    is_size = isinstance(prefix_cache, numbers.Real) and not isinstance(prefix_cache, bool)
+    if prefix_cache is not None and not (is_size and 0 <= prefix_cache < math.inf):
+        raise ValueError(f"prefix_cache must be a number of bytes, such as 2 << 30, not {prefix_cache!r}.")
     if isinstance(options.get("skip_layers"), Iterable):
         options["skip_layers"] = tuple(options["skip_layers"])  # it is read again for every cache
     checked = TurboQuantCache(model.config, **options)
     profile: Profile | None = checked._profile
-    return Enabled(model, options | {"profile": profile})
+    if isinstance(earlier, Enabled):
+        earlier.remove()
+    return Enabled(model, options | {"profile": profile}, PrefixCache(int(prefix_cache)) if prefix_cache else None)
 
 
 _REPLACED = ("_prepare_cache_for_generation", "init_continuous_batching")
+
+
+@dataclass
+class _Call:
+    """A `generate` call that may start from a kept prefix. Its cache is set if it turns out to be a plain one."""
+
+    owner: "Enabled"
+    prompt: np.ndarray
+    model_state: Hashable
+    cache: TurboQuantCache | None = None
+
+
+_current_call: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("call", default=None)
 
 
 class _Lease:
@@ -47,10 +79,14 @@ class _Lease:
 
 
 class Enabled:
-    """transformers lets no third party choose a cache, so two of the model's methods are shadowed on the instance."""
+    """transformers lets no third party choose a cache, so some of the model's methods are shadowed on the instance."""
 
-    def __init__(self, model: Any, options: dict[str, Any]) -> None:
-        self._model = model
+    _is_copy = False  # made by copying the model, so that nobody need hold this handle
+
+    def __init__(self, model: Any, options: dict[str, Any], prefixes: PrefixCache | None) -> None:
+        self._model, self._prefixes = model, prefixes
+        self._shadowed = _REPLACED if prefixes is None else (*_REPLACED, "generate")
+        self._basis: list[Basis] | None = None
         self._options = options
         self._own_attention = model.config.get_text_config(decoder=True)._attn_implementation
         self._changed_attention = attention.is_needed(model)
@@ -58,10 +94,18 @@ class Enabled:
             attention.register()
             model.config.get_text_config(decoder=True)._attn_implementation = attention.NAME
         self._hook = model.register_forward_pre_hook(self._before_forward, with_kwargs=True)
-        for name in _REPLACED:
+        for name in self._shadowed:
             setattr(model, name, getattr(self, f"_{name.lstrip('_')}"))
         self._is_active = True
         self._spare: collections.deque[TurboQuantCache] = collections.deque(maxlen=1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_spare": collections.deque(maxlen=1), "_is_copy": True}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._changed_attention:  # another process does not know its name yet
+            attention.register()
 
     def remove(self) -> None:
         if not self._is_active:
@@ -69,7 +113,8 @@ class Enabled:
         self._is_active = False
         self._hook.remove()
         self._spare = collections.deque(maxlen=1)  # a cache that is still in use goes back to the old one, and is freed
-        for name in _REPLACED:
+        self._prefixes = self._basis = None
+        for name in self._shadowed:
             delattr(self._model, name)
         if self._changed_attention:
             self._model.config.get_text_config(decoder=True)._attn_implementation = self._own_attention
@@ -99,11 +144,35 @@ class Enabled:
         weakref.finalize(lent.lease, self._spare.append, owner)
         return lent
 
+    @functools.cached_property
+    def _can_continue(self) -> bool:
+        return reusable.can_continue(self._model)
+
+    def _generate(self, *args: Any, **kwargs: Any) -> Any:
+        model, prefixes = self._model, self._prefixes
+        arguments = dict(zip(("inputs", "generation_config"), args, strict=False)) | kwargs
+        prompt = reusable.prompt_of(model, arguments) if len(args) <= 2 else None
+        call = _Call(self, prompt, reusable.model_state(model)) if prompt is not None and self._can_continue else None
+        outer = _current_call.set(call)
+        try:
+            output = type(model).generate(model, *args, **kwargs)
+        finally:
+            _current_call.reset(outer)
+        if call is not None and call.cache is not None and prefixes is not None:
+            sequence = (output if isinstance(output, torch.Tensor) else output.sequences)[0].cpu().numpy()
+            length = int(call.cache.get_seq_length())
+            if len(call.prompt) <= length <= len(sequence) <= stable_rotary_length(model.config):
+                is_held = not isinstance(output, torch.Tensor) or "max_cache_len" in self._options
+                prefixes.keep(sequence[:length].copy(), call.model_state, call.cache, is_held=is_held)
+        return output
+
     def _prepare_cache_for_generation(
-        self, config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+        self, config: Any, model_kwargs: dict[str, Any], mode: Any, *args: Any, **kwargs: Any
     ) -> Any:
         is_users = model_kwargs.get(CACHE_KEYWORD) is not None
-        result = type(self._model)._prepare_cache_for_generation(self._model, config, model_kwargs, *args, **kwargs)
+        result = type(self._model)._prepare_cache_for_generation(
+            self._model, config, model_kwargs, mode, *args, **kwargs
+        )
         made = model_kwargs.get(CACHE_KEYWORD)
         if is_users or made is None:
             return result
@@ -114,10 +183,21 @@ class Enabled:
                 stacklevel=2,
             )
             return result
-        cache = model_kwargs[CACHE_KEYWORD] = self._new_cache()
-        for index, layer in enumerate(made.layers):
-            if type(cache.layers[index]) is type(layer):  # it may have been told to record its past
-                cache.layers[index] = layer
+        call, cache = _current_call.get(), None
+        if call is not None and (
+            call.owner is not self or not reusable.is_plain(config, mode, model_kwargs, call.prompt)
+        ):
+            call = None
+        if call is not None and self._prefixes is not None:
+            cache = self._prefixes.start_from(call.prompt, call.model_state)
+        if cache is None:
+            cache = self._new_cache()
+            for index, layer in enumerate(made.layers):
+                if type(cache.layers[index]) is type(layer):  # it may have been told to record its past
+                    cache.layers[index] = layer
+        if call is not None:
+            call.cache = cache
+        model_kwargs[CACHE_KEYWORD] = cache
         return result
 
     def _before_forward(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -138,4 +218,9 @@ class Enabled:
         require_continuous_batching()
         from .engine import start_manager
 
-        return start_manager(self._model, self._new_cache(), *args, **kwargs)
+        return start_manager(self._model, self._new_cache(), self._model_basis, *args, **kwargs)
+
+    def _model_basis(self) -> list[Basis]:
+        if self._basis is None:
+            self._basis = fit_basis(self._model, self._options)
+        return self._basis

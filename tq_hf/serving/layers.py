@@ -5,23 +5,28 @@ from torch import Tensor
 
 from tq_kernels import self_check
 from tq_kernels.calls import Attention
+from tq_kernels.format import PAGE
 from tq_kernels.selection import backend_for_store
-from tq_kernels.store import Count, Store
+from tq_kernels.store import Count
 from tq_kernels.tensors import sent_to
 
 from ..cache import editing
 from ..cache.fit_report import FitReport
 from ..cache.lazy import stand_ins
-from ..cache.settings import Settings
+from .basis import Basis
 from .batch import Batch, BatchStep, Request
+from .memory import Layout
 
 
 class ServedLayers:
-    """All layers share one page table. It is written in the forward, and so on the stream that reads it."""
+    """All layers share one page table. With a `basis`, every row has that one and is never fitted."""
 
-    def __init__(self, settings: Settings, stores: list[Store], query_heads: int) -> None:
-        self.settings, self.stores, self.device = settings, stores, stores[0].device
-        self.backends = [backend_for_store(settings.backend, store, ragged=True) for store in stores]
+    def __init__(
+        self, layout: Layout, buffer: Tensor, table_width: int, basis: list[Basis] | None, query_heads: int
+    ) -> None:
+        self.layout, self.settings, self.basis, self.device = layout, layout.settings, basis, buffer.device
+        self.slabs, self.stores = buffer.view(-1, layout.slab_bytes), layout.stores(buffer, table_width)
+        self.backends = [backend_for_store(self.settings.backend, store, ragged=True) for store in self.stores]
         self._pages_by_row: dict[int, list[int]] = {}  # of the rows in use, as the page table has them
         self._scheduled: list[tuple[Request, list[int]]] = []
         self._batch: Batch | None = None
@@ -34,9 +39,10 @@ class ServedLayers:
             query = store.rows.exact.new_empty((1, query_heads, 1, store.key_dim))
             self_check.fuses(backend, store, query, Attention(scale=1.0), ragged=True)
 
-    def schedule(self, request: Request, pages: list[int]) -> None:
-        """Add a request to the next forward."""
-        self._scheduled.append((request, pages))
+    def schedule(self, request: Request, slabs: list[int]) -> None:
+        """Add a request to the next forward. One that is about to fork may have no tokens in it."""
+        if request.tokens:
+            self._scheduled.append((request, slabs))
 
     def release(self, row: int) -> None:
         self._pages_by_row.pop(row, None)
@@ -47,13 +53,33 @@ class ServedLayers:
 
     def fork(self, sources: list[int], targets: list[int]) -> None:
         """Copy what rows have outside the engine's buffer."""
-        if not sources:
-            return
-        self._pages_by_row |= {row: [] for row in targets}
+        self._pages_by_row |= {own: [] for row, own in zip(sources, targets, strict=True) if row in self._pages_by_row}
         source_rows, target_rows = (sent_to(self.device, rows, torch.long) for rows in (sources, targets))
         for store in self.stores:
             for tensor in editing.small_state(store.rows).values():
                 tensor[target_rows] = tensor[source_rows]
+
+    def _sinks(self, row: int) -> list[Tensor]:
+        """Each layer's, as bytes."""
+        return [store.rows.exact[row, : store.sink_slots].view(-1).view(torch.uint8) for store in self.stores]
+
+    def save_sinks(self, row: int, slabs: list[int]) -> None:
+        if self.layout.sink_slabs:
+            sinks = torch.cat(self._sinks(row))
+            for slab, part in zip(slabs, sinks.split(self.layout.slab_bytes), strict=False):
+                self.slabs[slab, : len(part)] = part
+
+    def resume(self, row: int, tokens: int, slabs: list[int]) -> None:
+        """Start a row with so many tokens, which are all in these slabs."""
+        self._start_row(row, length=tokens, packed=tokens)
+        if not self.layout.sink_slabs:
+            return
+        sinks, saved = self._sinks(row), torch.cat([self.slabs[slab] for slab in slabs[: self.layout.sink_slabs]])
+        sizes = [len(own) for own in sinks]
+        for store, own, part in zip(self.stores, sinks, saved[: sum(sizes)].split(sizes), strict=True):
+            own.copy_(part)
+            store.rows.sink_positions[row] = torch.arange(store.sink_slots, device=self.device)
+            store.count(Count.SINKS)[row] = store.sink_slots
 
     def update(self, keys: Tensor, values: Tensor, layer: int) -> tuple[Tensor, Tensor]:
         if self._scheduled:
@@ -65,21 +91,30 @@ class ServedLayers:
     def _begin_forward(self) -> None:
         self._warn_if_noisy()
         scheduled, self._scheduled = self._scheduled, []
-        for request, pages in scheduled:
+        for request, slabs in scheduled:
+            pages = slabs[self.layout.sink_slabs :]
             if request.row not in self._pages_by_row:
-                self._start_row(request)
-            if pages != self._pages_by_row.get(request.row):
-                self._pages_by_row[request.row] = list(pages)
+                self._start_row(request.row, length=request.past, packed=min(request.past // PAGE, len(pages)) * PAGE)
+                if request.past:  # a made-up request of the engine's sizing probe, whose history must not be NaN
+                    self.slabs.index_fill_(0, sent_to(self.device, slabs, torch.long), 0)
+                    for store in self.stores:
+                        store.rows.exact[request.row] = 0
+            if pages != self._pages_by_row[request.row]:
+                self._pages_by_row[request.row] = pages
                 self.stores[0].rows.page_table[request.row, : len(pages)] = sent_to(self.device, pages, torch.int32)
-        self._batch = Batch([request for request, _ in scheduled], self.settings.options.recipe, self.device)
+        requests = [request for request, _ in scheduled]
+        self._batch = Batch(requests, self.settings.options.recipe, self.device, has_basis=self.basis is not None)
 
-    def _start_row(self, request: Request) -> None:
-        row = slice(request.row, request.row + 1)
-        for store in self.stores:
-            editing.clear(store, row)
-            if request.past:  # a made-up request of the engine's sizing probe
-                store.count(Count.LENGTH)[row] = request.past
-                store.count(Count.PACKED)[row] = store.policy.packable(request.past)
+    def _start_row(self, row: int, *, length: int, packed: int) -> None:
+        self._pages_by_row[row] = []
+        for layer, store in enumerate(self.stores):
+            editing.clear(store, slice(row, row + 1))
+            store.count(Count.LENGTH)[row] = length
+            store.count(Count.PACKED)[row] = packed
+            if self.basis is not None:
+                store.count(Count.FITTED)[row] = 1
+                for name, tensor in self.basis[layer].items():
+                    getattr(store.rows, name)[row] = tensor[0]
 
     def _warn_if_noisy(self) -> None:
         if self._batch is not None and self._batch.fits_a_row:

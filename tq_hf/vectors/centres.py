@@ -98,8 +98,8 @@ class Centres:
 
     def restore(self, file: OpenFile, count: int) -> None:
         header, dim = file.header["centres"], len(self.total)
-        self.seen = require_integer("centres.seen", header["seen"], 0)
-        self.seen_at_last_look = require_integer("centres.seen_at_last_look", header["seen_at_last_look"], 0)
+        self.seen = require_integer("centres.seen", header["seen"], 0, 1 << 62)
+        self.seen_at_last_look = require_integer("centres.seen_at_last_look", header["seen_at_last_look"], 0, self.seen)
         self.squares = float(header["squares"])
         self.total = file.tensor("centres.total", torch.float64, dim).cpu()
         self.centres = file.tensor("centres.centres", torch.float32, None, dim)
@@ -107,3 +107,5 @@ class Centres:
         self.along = file.tensor("centres.along", torch.float32, count if self.is_used else 0)
         if not len(self.centres) or (self.which >= len(self.centres)).any():
             raise ValueError("centres.which names a centre that is not there.")
+        if not self.squares >= 0 or self.total.isnan().any() or self.centres.isnan().any() or self.along.isnan().any():
+            raise ValueError("its centres are negative in size, or not numbers.")

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tq_kernels.format import PAGE, Codec, Fit, Segment, page_count
+from tq_kernels.format import PAGE, Codec, Scaling, Segment, page_count
 from tq_kernels.plan import plan_of
 from tq_kernels.pool import Codebook, Pool, grown_capacity
 from tq_kernels.tensors import chunks, norms, plain_tensors, send_by_value
@@ -23,7 +23,7 @@ from . import pages
 from .centres import Centres
 from .ids import IdSet
 
-_FORMAT = Format("tq-hf index", version=2)
+_FORMAT = Format("tq-hf index", version=3, first_fully_checked=3)
 _METRICS = ("cosine", "ip")
 _VARIANTS = ("rescaled", "mse", "prod")
 _QUERY_BLOCK = 1024
@@ -84,7 +84,7 @@ class VectorIndex:
         elif self.variant == "mse":
             segments = [Segment(channels, self.bits)]
         else:
-            segments = [Segment(channels, self.bits - 1), Segment(channels, 1, Fit.RESIDUAL)]
+            segments = [Segment(channels, self.bits - 1), Segment(channels, 1, Scaling.RESIDUAL)]
         return Codec(tuple(segment for segment in segments if segment.width), channels, centred=False)
 
     def __len__(self) -> int:
@@ -201,8 +201,10 @@ class VectorIndex:
         with _FORMAT.reading(path, torch.device(device)) as file:
             index._configure(**file.header["options"])
             ids = file.tensor("ids", torch.int64, None).cpu()
-            index._count, index._next_id = len(ids), require_integer("next_id", file.header["next_id"], 0)
+            index._count, index._next_id = len(ids), require_integer("next_id", file.header["next_id"], 0, 1 << 63)
             codec, tables = read_codec(file, 0, centred=False)
+            if codec.dim != index.dim + index.dim % 2:
+                raise ValueError(f"its codes are not for dim={index.dim}.")
             blocks = read_blocks(file, "vectors", codec, 1, 1, page_count(len(ids)))
             index._pool = Pool.empty(Codebook.of(plan_of([codec]), [tables], file.device), page_count(len(ids)))
             for target, source in zip(index._pool.block(0), blocks, strict=True):
@@ -212,9 +214,7 @@ class VectorIndex:
                 index._centres.restore(file, len(ids))
             index._centres.resize(page_count(len(ids)) * PAGE)
             index._ids = torch.nn.functional.pad(ids, (0, -len(ids) % PAGE))
-            if codec.dim != index.dim + index.dim % 2:
-                raise ValueError(f"its codes are not for dim={index.dim}.")
-            if len(ids.unique()) != len(ids) or ((ids < 0) | (ids >= index._next_id)).any():
+            if len(ids.unique()) != len(ids) or ((ids < 0) | (ids > index._next_id - 1)).any():
                 raise ValueError("its ids repeat or are out of range.")
         return index
 

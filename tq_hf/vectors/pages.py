@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from tq_kernels.format import PAGE, Fit, page_count
+from tq_kernels.format import PAGE, Scaling, page_count
 from tq_kernels.pool import Pool
 from tq_kernels.selection import backend_for_vectors
 from tq_kernels.tensors import norms
@@ -19,11 +19,11 @@ def write(pool: Pool, start: int, vectors: Tensor) -> None:
     touched = Pool(pool.codebook, pool.pages[start // PAGE : page_count(start + len(vectors))]).block(0)
     for index, segment in enumerate(codec.segments):
         first = codec.first_coord(index)
-        if segment.fit is Fit.RESIDUAL and first:
+        if segment.scaling is Scaling.RESIDUAL and first:
             coords = backend.unpack(touched, codec, levels).flatten(0, 1).narrow(0, start % PAGE, len(vectors))
             vectors = vectors - coords[:, :first] @ rotation[:first]
         backend.encode(pool, index, start, rotation[first : first + segment.channels] @ vectors.T)
-        if segment.fit is Fit.RESIDUAL:
+        if segment.scaling is Scaling.RESIDUAL:
             slots = torch.arange(len(vectors), device=vectors.device) + start % PAGE
             touched.scales[slots // PAGE, index, slots % PAGE] = norms(vectors).bfloat16()
 

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 from .base import BaselineCache, BaselineLayer, pack_bytes, unpack_bytes
 
 BLOCK = 32  # channels of one token that share a scale
-_VALUE_ROTATION = 64
+_SMALLEST_ROTATION = 64
 
 
 class _TokenLayer(BaselineLayer):
@@ -59,10 +59,10 @@ class _BlockLayer(_TokenLayer):
         self.bits, self.rotate = bits, rotate
 
     def _rotated(self, side: str, tokens: Tensor) -> Tensor:
-        if not self.rotate:
+        if not self.rotate or tokens.shape[3] % _SMALLEST_ROTATION:  # llama.cpp leaves such heads as they are
             return tokens
         size = tokens.shape[3] & -tokens.shape[3]  # the largest power of two that divides the head size
-        size = size if side == "key" else min(size, _VALUE_ROTATION)
+        size = size if side == "key" else _SMALLEST_ROTATION
         return (tokens.unflatten(3, (-1, size)) @ _hadamard(size).to(tokens.device)).flatten(3)
 
     def encode(self, side: str, tokens: Tensor) -> dict[str, Tensor]:

@@ -77,6 +77,8 @@ class Workload:
     serving_size: Size = (2, 4096)
     ungrouped_size: Size = (1, 4096)
     turn_size: tuple[int, int] = (8192, 256)  # tokens before a later turn, and in it
+    document_tokens: int = 4000
+    later_turns: int = 12  # enough for their questions to start everywhere in a page
     rotated_bytes: int = 1 << 28  # twice the largest cache on a chip
     compiled_batches: tuple[int, ...] = ()  # the largest that fits is timed
     compiler: str = "inductor"
@@ -101,6 +103,8 @@ def workload(device: torch.device, quick: bool) -> Workload:
             serving_size=(2, 512),
             ungrouped_size=(1, 200),
             turn_size=(400, 64),
+            document_tokens=300,
+            later_turns=2,
             rotated_bytes=1 << 22,
             compiled_batches=(2,),
             compiler="inductor" if device.type == "cuda" else "eager",

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from tq_hf.internals import SUPPORTS_BATCHING, select_backend
@@ -14,7 +15,7 @@ from tq_hf.internals import SUPPORTS_BATCHING, select_backend
 from ..models import default_device
 from ..report.table import aligned
 from ..runs import environment
-from . import layer, model, search, serving
+from . import layer, model, prefixes, search, serving
 from .meters import Result, bandwidth_ceiling
 from .plot import bar_chart
 from .shapes import BASELINES, Workload, workload
@@ -38,6 +39,9 @@ def _cases(work: Workload, device: torch.device, part: str, network: Callable[[]
     elif part == "serving" and SUPPORTS_BATCHING:
         yield serving.capacity(work, device)
         yield serving.throughput(work, network())
+    elif part == "prefixes" and SUPPORTS_BATCHING:
+        yield prefixes.first_tokens(work, network())
+        yield prefixes.resident_documents(work, device)
     else:
         print(f"\nThe {part} part is left out: it needs {'a GPU' if part == 'compiled' else 'transformers 5.27'}.")
 
@@ -72,7 +76,10 @@ def _table(rows: list[dict[str, Any]], ceiling: float) -> str:
         figures, bandwidth = ["", ""], ""
         if not row["failed"]:
             factor, unit = (1e3, "ms") if row["unit"] == "seconds" else (1e-6, "MB")
-            median, lowest, highest = (f"{factor * row[name]:.4g}" for name in ("median", "lowest", "highest"))
+            median, lowest, highest = (
+                np.format_float_positional(factor * row[name], precision=4, fractional=False, trim="-")
+                for name in ("median", "lowest", "highest")
+            )
             figures = [f"{median} {unit}", "" if lowest == highest else f"{lowest}-{highest}"]
             if rate := (row["bytes_read"] or 0) / row["median"]:
                 bandwidth = f"{rate / 1e9:.1f} ({rate / ceiling:.0%})"

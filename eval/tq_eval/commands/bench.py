@@ -4,7 +4,7 @@ from pathlib import Path
 from .arguments import add
 
 ABOUT = "Speed and memory against the uncompressed cache, in Llama-3.1-8B's shapes."
-_PARTS = ["layer", "search", "model", "compiled", "serving"]
+_PARTS = ["layer", "search", "model", "compiled", "serving", "prefixes"]
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -17,7 +17,7 @@ from ..files import digest
 from ..methods import checked_methods
 from ..models import Model
 from ..runs import Row, Run
-from .harness_requests import Asker
+from .harness_requests import Asker, require_supported
 
 _NOT_THIS_LENGTH = -1  # RULER's score under every length but the document's
 
@@ -50,7 +50,7 @@ def run_harness(
     prompts = digest([[repr(request.args) for request in document.requests] for document in documents.values()])
     settings = model.identity | asdict(selection) | {"methods": methods, "seed": seed, "prompts": prompts}
     run = Run.start(out, "lm-eval", settings | {"harness": harness_version}, len(documents))
-    asker = Asker(model, seed, has_special_tokens=selection.chat)
+    asker = Asker(model, seed)
 
     def measure(sample: str, wanted: list[str]) -> Iterator[Row]:
         document = documents[sample]
@@ -105,6 +105,8 @@ def _documents_of(
         fewshot_as_multiturn=selection.chat,
         chat_template=model.chat if selection.chat else None,
     )
+    for request in task.instances:
+        require_supported(name, request)
     by_document = itertools.groupby(task.instances, lambda request: request.doc_id)
     for number, (_, requests) in zip(sorted(groups), by_document, strict=True):
         yield f"{groups[number]}/{number:06}", Document(groups[number], task, list(requests))
@@ -113,7 +115,7 @@ def _documents_of(
 def _metrics(document: Document, values: list[Any]) -> dict[str, float]:
     """Those that are a number for one document, in the task's order. A log-likelihood is taken by word or by byte."""
     for request, value in zip(document.requests, values, strict=True):
-        request.resps, request.filtered_resps = [value] * request.repeats, {}
+        request.resps, request.filtered_resps = [value], {}
     metrics = {}
     for own_filter in document.task._filters:
         own_filter.apply(document.requests)

@@ -6,13 +6,13 @@ from typing import NamedTuple
 from numba import float32, float64, int32, uint16
 
 from ..bitpack import WORD_BITS
-from ..format import GROUPS, LANES, PAGE, TRIALS, Fit
+from ..format import GROUPS, LANES, PAGE, TRIALS, Scaling
 from ..plan import Entry
 from .memory import Floats, Ints, Words, as_doubles, as_ints, offset, stack_floats
 from .runtime import helper, inlined
 from .views import from_bfloat16, to_bfloat16
 
-_UNBIASED, _SAME_NORM = int(Fit.UNBIASED), int(Fit.SAME_NORM)
+_UNBIASED, _SAME_NORM = int(Scaling.UNBIASED), int(Scaling.SAME_NORM)
 _ZERO, _HALF = float32(0.0), float32(0.5)
 
 
@@ -91,7 +91,7 @@ def encode_segment(entry: Entry, constants: Floats, coords: Coords, page: Words)
         best_gains[index] = entry.radius * inverses[index]
         closest[index], divisors[index] = -1.0, 1.0
 
-    for trial in range(len(TRIALS) if entry.fit == _UNBIASED or entry.fit == _SAME_NORM else 0):
+    for trial in range(len(TRIALS) if entry.scaling == _UNBIASED or entry.scaling == _SAME_NORM else 0):
         for index in range(count):
             gains[index] = entry.radius * float32(TRIALS[trial]) * inverses[index]
             along[index] = squares[index] = _ZERO
@@ -105,7 +105,7 @@ def encode_segment(entry: Entry, constants: Floats, coords: Coords, page: Words)
             projection, size = along[index] * inverses[index], math.sqrt(squares[index])
             if projection / size > closest[index]:
                 closest[index], best_gains[index] = projection / size, gains[index]
-                divisors[index] = max(projection, float32(1e-6)) if entry.fit == _UNBIASED else size
+                divisors[index] = max(projection, float32(1e-6)) if entry.scaling == _UNBIASED else size
 
     for index in range(count):
         page[entry.scales + coords.first + index] = to_bfloat16(scales[index] / divisors[index])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from numba import float32
 
-from ..format import KEYS, PAGE
+from ..format import ENERGY_FLOOR, KEYS, LEAST_ENERGY, PAGE
 from .memory import Bytes, Floats, as_ints, exists, stack_floats
 from .runtime import helper, inlined
 from .views import StoreView, add_scaled, exact_at, fill, floats_at, read_entry
@@ -100,7 +100,7 @@ def _relative(energy: Floats, dim: int, relative: Floats) -> None:
         if _rank(relative, dim, channel) == dim - 1 - dim // 2:
             median = relative[channel]
     for channel in range(dim):
-        relative[channel] += float32(0.05) * median + float32(1e-6)
+        relative[channel] += float32(ENERGY_FLOOR) * median + float32(LEAST_ENERGY)
 
 
 @helper

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from numba import float32
 
 from ..calls import RECENT_QUERIES, Span
-from ..format import HIDDEN, KEYS, PAGE, Fit
+from ..format import HIDDEN, KEYS, PAGE, Scaling, packable
 from .encode import Coords, encode_segment, token_norms
 from .fit import Tail, counted_mean, fit, is_counted, is_real, read_token
 from .memory import Bytes, Floats, Longs, copy_bytes, offset, reader, stack_floats
@@ -32,7 +32,7 @@ from .views import (
     token_at,
 )
 
-_RESIDUAL = int(Fit.RESIDUAL)
+_RESIDUAL = int(Scaling.RESIDUAL)
 _ZERO, _LARGEST_BFLOAT16 = float32(0.0), float32(3.38e38)
 
 
@@ -49,6 +49,7 @@ class PackCall(NamedTuple):
     scratch: Floats  # [threads, 2, larger dim, PAGE]
 
 
+_packable = inlined(packable)
 _read_call = reader(PackCall)
 
 
@@ -62,7 +63,7 @@ def _tail(call: PackCall, span: Span, head: int, side: int, sinks_stop: int) -> 
         dim=store.key_dim if side == KEYS else store.value_dim,
         channel=0 if side == KEYS else store.key_dim,
         packed=counts[PACKED] + 0,
-        due=max(0, counts[LENGTH] - store.window) // store.granule * store.granule,
+        due=_packable(counts[LENGTH] + 0, store.window, store.granule),
         length=counts[LENGTH] + 0,
         sinks_stop=sinks_stop,
         real=offset(call.real, span.entry * call.real_stride),
@@ -156,7 +157,7 @@ def _pack_page(store: StoreView, tail: Tail, start: int, stop: int, scratch: Flo
             residual = (token[channel] - mean[channel]) / store.stretch[basis + rank]
             uncoded[rank * PAGE + position % PAGE] = _ZERO if is_sink else residual
 
-    has_residual = read_entry(store.entries, entries + block.segments - 1).fit == _RESIDUAL
+    has_residual = read_entry(store.entries, entries + block.segments - 1).scaling == _RESIDUAL
     for segment in range(block.segments):
         entry = read_entry(store.entries, entries + segment)
         rotation = offset(store.constants, entry.rotation + entry.first_rank)
@@ -166,7 +167,7 @@ def _pack_page(store: StoreView, tail: Tail, start: int, stop: int, scratch: Flo
             fill(offset(rotated, channel * PAGE + first), last - first, _ZERO)
         _multiply(rotation, dim, ranks, entry.rank_count, coords, entry.channels)
         encode_segment(entry, store.constants, coords, page)
-        if entry.fit == _RESIDUAL:
+        if entry.scaling == _RESIDUAL:
             token_norms(ranks, entry.rank_count, norms)
             for slot in range(first, last):
                 page[entry.scales + slot] = to_bfloat16(norms[slot - first])

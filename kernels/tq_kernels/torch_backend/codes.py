@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..bitpack import pack_streams, unpack_streams
-from ..format import GROUPS, LANES, TRIALS, Codec, Fit, Segment
+from ..format import GROUPS, LANES, TRIALS, Codec, Scaling, Segment
 from ..pool import Blocks
 from ..tensors import norms
 
@@ -17,13 +17,13 @@ def quantize(coords: Tensor, segment: Segment, levels: Tensor) -> tuple[Tensor, 
     """Codes [..., channels] and scales [...] of coords [..., channels]."""
     levels, norm = levels[: 1 << segment.width], norms(coords)
     unit = (coords / norm.unsqueeze(-1)).nan_to_num(0.0)
-    if segment.fit not in (Fit.UNBIASED, Fit.SAME_NORM):
+    if segment.scaling not in (Scaling.UNBIASED, Scaling.SAME_NORM):
         return nearest(unit * segment.radius, levels), norm
     trials = torch.stack([nearest(unit * (segment.radius * trial), levels) for trial in TRIALS])
     chosen = levels[trials]
     along, size = (chosen * unit).sum(-1), torch.linalg.vector_norm(chosen, dim=-1)
     best = (along / size).argmax(0, keepdim=True)
-    divisor = (along if segment.fit is Fit.UNBIASED else size).gather(0, best)[0]
+    divisor = (along if segment.scaling is Scaling.UNBIASED else size).gather(0, best)[0]
     return trials.take_along_dim(best.unsqueeze(-1), 0)[0], norm / divisor.clamp_min(1e-6)
 
 

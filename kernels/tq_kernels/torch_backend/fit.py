@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..format import KEYS, PAGE, VALUES, Codec
+from ..format import ENERGY_FLOOR, KEYS, LEAST_ENERGY, PAGE, VALUES, Codec
 from ..store import Store
 from ..tensors import chunks
 from .tail import read_tail
@@ -62,10 +62,10 @@ def _channel_energy(store: Store, row: int, side: int, span: range, counted: Ten
 
 
 def _relative(energy: Tensor) -> Tensor:
-    """Energy over its mean, with a floor: a channel that has been quiet so far may not stay so."""
+    """Energy over its mean, with a floor."""
     relative = (energy / energy.mean(1, keepdim=True)).nan_to_num(1.0, 1.0)
     median = relative.sort(1).values[:, energy.shape[1] // 2, None]
-    return relative + 0.05 * median + 1e-6
+    return relative + ENERGY_FLOOR * median + LEAST_ENERGY
 
 
 def _logit_variance(codec: Codec, coded: Tensor, heeded: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..calls import RECENT_QUERIES, Observed, Span
-from ..format import HIDDEN, KEYS, PAGE, VALUES, Codec, Fit, page_count
+from ..format import HIDDEN, KEYS, PAGE, VALUES, Codec, Scaling, page_count
 from ..store import Count, Store
 from ..tensors import chunks, norms
 from .codes import quantize, write_tokens
@@ -98,9 +98,9 @@ def _write(
     for index, segment in enumerate(codec.segments):
         rotation = tables.rotation.narrow(0, codec.first_coord(index), segment.channels)
         codes, scales = quantize(uncoded @ rotation.T, segment, tables.levels[index])
-        if segment.fit is Fit.RESIDUAL:
+        if segment.scaling is Scaling.RESIDUAL:
             scales = norms(uncoded)
-        elif codec.segments[-1].fit is Fit.RESIDUAL:
+        elif codec.segments[-1].scaling is Scaling.RESIDUAL:
             uncoded = uncoded - (tables.levels[index][codes] * scales.bfloat16().unsqueeze(2)) @ rotation
         if side == KEYS and index == 0:
             scales = scales.masked_fill(is_sink, HIDDEN)

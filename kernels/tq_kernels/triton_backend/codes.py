@@ -3,13 +3,13 @@
 import triton
 import triton.language as tl
 
-from ..format import TRIALS, Fit
+from ..format import TRIALS, Scaling
 from .tiles import GROUPS, LANES, PAGE
 from .views import ENTRY, field, float_field
 
 CHUNK = tl.constexpr(16)
 _TRIAL_COUNT = tl.constexpr(len(TRIALS))
-_UNBIASED, _SAME_NORM = tl.constexpr(int(Fit.UNBIASED)), tl.constexpr(int(Fit.SAME_NORM))
+_UNBIASED, _SAME_NORM = tl.constexpr(int(Scaling.UNBIASED)), tl.constexpr(int(Scaling.SAME_NORM))
 
 
 @triton.constexpr_function
@@ -105,8 +105,8 @@ def encode_segment(
     inverse = 1 / tl.maximum(norm, 1e-35)
 
     best_radius, closest, divisor = tl.zeros_like(norm) + radius, tl.zeros_like(norm) - 1, tl.zeros_like(norm) + 1
-    fit = field(entry_ptr, "fit")
-    for trial in range(tl.where((fit == _UNBIASED) | (fit == _SAME_NORM), _TRIAL_COUNT, 0)):
+    scaling = field(entry_ptr, "scaling")
+    for trial in range(tl.where((scaling == _UNBIASED) | (scaling == _SAME_NORM), _TRIAL_COUNT, 0)):
         trial_radius = radius
         for index in tl.static_range(_TRIAL_COUNT):
             trial_radius = tl.where(trial == index, radius * _trial(index), trial_radius)
@@ -120,7 +120,7 @@ def encode_segment(
         size = tl.sqrt(tl.maximum(square, 1e-30))
         better = along / size > closest
         closest = tl.where(better, along / size, closest)
-        divisor = tl.where(better, tl.where(fit == _UNBIASED, along, size), divisor)
+        divisor = tl.where(better, tl.where(scaling == _UNBIASED, along, size), divisor)
         best_radius = tl.where(better, trial_radius, best_radius)
     # Later slots get a zero scale: attention gives them no weight, but that would not cancel a stale NaN.
     scale_bits = bfloat16_bits(tl.where(present, norm / tl.maximum(divisor, 1e-6), 0.0))

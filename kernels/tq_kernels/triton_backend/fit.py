@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from ..format import ENERGY_FLOOR, LEAST_ENERGY
 from .tiles import PAGE
 from .views import ENTRY, field, float_field
 
 TOKENS = tl.constexpr(32)  # read at a time
 LARGEST = tl.constexpr(3.38e38)  # that bfloat16 holds too
+_ENERGY_FLOOR, _LEAST_ENERGY = tl.constexpr(ENERGY_FLOOR), tl.constexpr(LEAST_ENERGY)
 
 
 class Real(NamedTuple):
@@ -118,7 +120,7 @@ def _relative(energy: tl.tensor, dim: tl.tensor, scratch_ptr: tl.tensor) -> tl.t
     relative = energy / (tl.sum(tl.where(tl.arange(0, energy.shape[0]) < dim, energy, 0.0)) / dim)
     relative = tl.where(relative <= LARGEST, relative, 1.0)
     median = tl.sum(tl.where(_ranks(relative, dim, scratch_ptr) == dim - 1 - dim // 2, relative, 0.0))
-    return relative + (0.05 * median + 1e-6)
+    return relative + (_ENERGY_FLOOR * median + _LEAST_ENERGY)
 
 
 @triton.jit

@@ -1,5 +1,7 @@
 """Packing. A program takes one side of one head of a row, over a share of the pages that are due."""
 
+from types import FunctionType
+
 import triton
 import triton.language as tl
 
@@ -23,8 +25,9 @@ from .views import (
 )
 
 _RECENT_QUERIES = tl.constexpr(calls.RECENT_QUERIES)
-_RESIDUAL = tl.constexpr(int(format.Fit.RESIDUAL))
+_RESIDUAL = tl.constexpr(int(format.Scaling.RESIDUAL))
 _HIDDEN = tl.constexpr(format.HIDDEN)
+_packable = triton.jit(FunctionType(format.packable.__code__, globals()))  # it must see triton.language
 
 
 @triton.jit
@@ -127,10 +130,10 @@ def _pack_page(
         _multiply(rotation_ptr, tail.dim, 1, channels, ranks, ranks_ptr, coords_ptr, SUBTRACT=False)
         encode_segment(own_ptr, constants_ptr, page_ptr, coords_ptr, PAGE, start - page * PAGE, stop - page * PAGE)
         if not SHAPE.centred:  # only the paper's recipes have a residual segment
-            if field(own_ptr, "fit") == _RESIDUAL:
+            if field(own_ptr, "scaling") == _RESIDUAL:
                 norms = token_norms(ranks_ptr + slot, PAGE, present, ranks)
                 tl.store(page_ptr + field(own_ptr, "scales") + slot, bfloat16_bits(norms), present)
-            elif field(entry_ptr + (segments - 1) * ENTRY, "fit") == _RESIDUAL:
+            elif field(entry_ptr + (segments - 1) * ENTRY, "scaling") == _RESIDUAL:
                 _multiply(rotation_ptr, 1, tail.dim, ranks, channels, coords_ptr, ranks_ptr, SUBTRACT=True)
     tl.debug_barrier()
     hidden = hides_sinks & present & (page * PAGE + slot < tail.sinks_stop) & is_real(tail.real, page * PAGE + slot)
@@ -218,7 +221,7 @@ def pack(
     row, entry, first_token, token_count = span_at(spans_ptr, program // (2 * shares * SHAPE.heads), tokens)
     counts_ptr, table_ptr = store.counts + row * COUNTS, store.page_table + row * table_width
     length, packed, fitted = tl.load(counts_ptr + LENGTH), tl.load(counts_ptr + PACKED), tl.load(counts_ptr + FITTED)
-    due = tl.maximum(packed, tl.maximum(length - window, 0) // granule * granule)
+    due = tl.maximum(packed, _packable(length, window, granule))
     if ((fitted != 0) & (due == packed)) | (tl.load(counts_ptr + OVERFLOWED) != 0):
         return
     first_page = packed // PAGE

@@ -48,9 +48,8 @@ def store_weighted(
     precision: tl.constexpr = "tf32" if FOR_HALVES else "tf32x3"
     if FOR_HALVES:  # tensor cores would truncate
         weights = ((weights.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-    step: tl.constexpr = _PLAIN_AT_ONCE // vector_ptrs.shape[0]
-    for first in tl.range(0, DIM, step, num_stages=1):
-        channel = first + tl.arange(0, step)[:, None]
+    for first in tl.range(0, DIM, 16, num_stages=1):  # wider steps spill registers in Triton 3.6 and 3.9
+        channel = first + tl.arange(0, 16)[:, None]
         vectors = tl.load(vector_ptrs[None, :] + channel, exists[None, :] & (channel < DIM), 0.0)
         sums = tl.dot(vectors.to(tl.float32), weights, input_precision=precision)
         tl.store(output_ptrs[None, :] + channel, sums, stored[None, :] & (channel < DIM))

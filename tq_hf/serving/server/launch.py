@@ -1,0 +1,72 @@
+"""Starting transformers' server with our loader and our handlers."""
+
+from typing import Any
+
+import typer
+from transformers import ContinuousBatchingConfig
+from transformers.cli.serve import Serve
+from transformers.cli.serving import chat_completion, completion, model_manager, response, server, utils
+
+from ...cache.cache import TurboQuantCache
+from ...model_shape import context_length
+from . import handlers
+from .loader import CompressingLoader
+
+_build_server = server.build_server
+
+
+def _build_with_our_errors(*arguments: Any, **options: Any) -> Any:
+    app = _build_server(*arguments, **options)
+    handlers.refuse_as_openai_does(app)
+    return app
+
+
+class _State(utils.GenerationState):
+    def context_length(self, config: Any) -> int | None:
+        """The stock server overlooks rotary scaling."""
+        context = context_length(config)
+        if context is not None and (self.max_model_len or 0) > context:
+            raise ValueError(f"--max-model-len is {self.max_model_len}, but the model's context is {context}.")
+        return self.max_model_len or context
+
+
+class _Server(Serve):
+    # Set by `serve`, as the constructor's signature is the command line.
+    options: dict[str, Any]
+    shares_prefixes: bool
+
+    def run(self, *args: Any, **kwargs: Any) -> None:
+        """In each process that takes requests. `Serve.run` looks these names up when it is called."""
+        self._compress()
+        chat_completion.ChatCompletionHandler = handlers.Chat
+        completion.CompletionHandler = handlers.Completion
+        response.ResponseHandler = handlers.Response
+        model_manager.EngineClient = handlers.Engine
+        server.build_server = _build_with_our_errors
+        super().run(*args, **kwargs)
+
+    def run_api_servers(self, count: int) -> None:
+        self._compress()
+        super().run_api_servers(count)
+
+    def _compress(self) -> None:
+        loader = vars(self)["loader"]
+        if isinstance(loader, CompressingLoader):
+            return
+        if self.force_model is None:
+            raise ValueError("name a model: a Hub name or a folder.")
+        self.generation_state.__class__ = _State
+        self.generation_state.cb_config = self.generation_state.cb_config or ContinuousBatchingConfig()
+        self.generation_state.cb_config.allow_block_sharing = self.shares_prefixes
+        config, _ = loader.load_config(self.force_model)
+        # Bad options fail before the weights are loaded.
+        TurboQuantCache(config, **self.options)
+        self.generation_state.context_length(config)
+        self.loader = CompressingLoader(loader, self.options)
+
+
+def serve(arguments: list[str], options: dict[str, Any], *, shares_prefixes: bool) -> None:
+    _Server.options, _Server.shares_prefixes = options, shares_prefixes
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    app.command()(_Server)
+    app(arguments, prog_name="tq-serve", standalone_mode=False)
