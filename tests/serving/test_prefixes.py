@@ -33,6 +33,15 @@ def test_a_second_question_reads_little_and_gets_one_answer_whoever_asked_first(
         assert served.tokens_read == 1505
 
 
+@pytest.mark.parametrize("options", [{}, {"recipe": "paper"}, {"window": 0}], ids=str)
+@pytest.mark.parametrize("length", [300, 320, 321, 530, 600])
+def test_a_repeated_prompt_gets_its_first_answer(model, options, length):
+    with engine(model, {"bits": 2} | options, max_batch_tokens=512) as served:
+        first = served.answer(DOCUMENT[:length], new_tokens=20)
+        assert served.answer(DOCUMENT[:length], new_tokens=20) == first
+        assert served.tokens_read < length
+
+
 def test_a_chats_next_turn_reuses_the_pages_of_its_answer(model):
     with engine(model) as served:
         (answer,) = served.answer(prompt(300), new_tokens=200)

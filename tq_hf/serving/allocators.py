@@ -50,6 +50,7 @@ class SlabAllocator(_Allocator):
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(0, layout, layout.slab_bytes, shares=layout.shares_prefixes)
+        self.shared_ends: dict[str, int] = {}  # by request: how many of its prompt's tokens a repeat could take over
 
     def _compute_blocks_needed(self, allocated_blocks: int, past_length: int, query_length: int) -> int:
         return max(0, self.layout.slabs_for(past_length + query_length) - allocated_blocks)
@@ -82,6 +83,9 @@ class SlabAllocator(_Allocator):
             slabs.append(self.ledger.hash_to_block[name])
         return slabs
 
+    def note_prompt(self, request_id: str, prompt: list[int]) -> None:
+        self.shared_ends[request_id] = max(0, self.final_slabs(len(prompt) - 1) - self.layout.sink_slabs) * PAGE
+
     def take_prefix(self, request_id: str, prompt: list[int]) -> int:
         """Hold the prompt's known slabs, and return how many tokens they have."""
         slabs = self.match_prefix_blocks(prompt)
@@ -108,6 +112,7 @@ class SlabAllocator(_Allocator):
     def free_blocks(self, request_id: str, no_cache: bool = False) -> None:
         """Last first: what is let go first is evicted first, and a page is of no use without those before it."""
         self.block_table.get(request_id, []).reverse()
+        self.shared_ends.pop(request_id, None)
         super().free_blocks(request_id, no_cache)
 
     def evict_oldest(self, count: int) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 from tq_kernels import operations
 from tq_kernels.backend import Backend
 from tq_kernels.calls import Attention, Observed, Spans
+from tq_kernels.format import PAGE
 from tq_kernels.store import Store
 from tq_kernels.tensors import sent_to
 
@@ -22,10 +23,20 @@ class Request(NamedTuple):
     row: int
     past: int
     tokens: int
+    shared_end: int = 0  # where the pages end that a request with the same prompt could take over
 
     @property
     def length(self) -> int:
         return self.past + self.tokens
+
+    def parts(self) -> list["Request"]:
+        """Cut where a repeat of the prompt would resume, so that both compute the rest in the same way."""
+        if not self.past < self.shared_end < self.length:
+            return [self]
+        return [
+            self._replace(tokens=self.shared_end - self.past),
+            self._replace(past=self.shared_end, tokens=self.length - self.shared_end),
+        ]
 
 
 class Chunk(NamedTuple):
@@ -48,9 +59,10 @@ class Batch:
                 decoding.append(request)
                 places.append(first)
             else:
-                self.chunks.append(
-                    Chunk(request, slice(first, first + request.tokens), Spans([request.row], [request.tokens], device))
-                )
+                for part in request.parts():
+                    start = first + part.past - request.past
+                    spans = Spans([part.row], [part.tokens], device)
+                    self.chunks.append(Chunk(part, slice(start, start + part.tokens), spans))
             first += request.tokens
         self.spans = Spans([own.row for own in decoding], [1] * len(decoding), device) if decoding else None
         self.lengths = [own.length for own in decoding]
@@ -119,6 +131,10 @@ class BatchStep:
         if request.past == 0:
             output = call._replace(query=query, is_causal=True).over(keys, values)
         else:
+            policy = self.store.policy
+            if request.past == request.shared_end and policy.window and policy.granule == PAGE:
+                # The window has kept the last shared page exact until now, but a repeat would find it packed.
+                operations.pack(self.backend, longer, self._observed(query, call.scale), spans)
             attention = Attention(call.scale, causal=True, lengths=(request.length,))
             output = operations.attend(self.backend, longer, query, attention, spans)
         operations.pack(self.backend, longer, self._observed(query, call.scale), spans)

@@ -102,6 +102,11 @@ class PackedPagedCache(PagedAttentionCache):
     # Sharing.
 
     def search_prefix_match(self, request_id: str, prompt_ids: list[int]) -> int:
+        tokens = self._resume(request_id, prompt_ids)
+        self.slabs.note_prompt(request_id, prompt_ids)
+        return tokens
+
+    def _resume(self, request_id: str, prompt_ids: list[int]) -> int:
         tokens = self.slabs.take_prefix(request_id, prompt_ids)
         if not tokens:
             return 0
@@ -138,7 +143,8 @@ class PackedPagedCache(PagedAttentionCache):
     ) -> None:
         """The engine calls this for each request of the next forward, in order."""
         (row,) = self.rows.block_table[request_id]
-        self.served.schedule(Request(row, past_length, query_length), self.slabs.block_table[request_id])
+        request = Request(row, past_length, query_length, shared_end=self.slabs.shared_ends.get(request_id, 0))
+        self.served.schedule(request, self.slabs.block_table[request_id])
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         return self.served.update(keys, values, layer_idx)
