@@ -14,7 +14,7 @@ from tq_kernels import operations
 from tq_kernels.calls import Attention
 from tq_kernels.format import Codec
 from tq_kernels.numba_backend import backend as numba_backend
-from tq_kernels.numba_backend import products
+from tq_kernels.numba_backend import instruction_sets
 from tq_kernels.once import once
 
 BACKENDS = ["torch", "numba", TRITON]
@@ -120,16 +120,30 @@ def test_numba_splits_only_a_long_context_among_threads(length, threads, monkeyp
     run.assert_called_once_with(mock.ANY, threads)
 
 
-def test_a_cpu_without_avx2_attends_in_floats(monkeypatch):
-    monkeypatch.setattr(products, "has_avx2", lambda: False)
+def use_instructions(monkeypatch, instructions):
+    monkeypatch.setattr(instruction_sets, "best", lambda: instructions)
     monkeypatch.setattr(numba_backend, "_products", once(numba_backend._products.__wrapped__))
+
+
+@pytest.fixture(params=instruction_sets.available(), ids=lambda instructions: instructions.name)
+def each_instruction_set(request, monkeypatch):
+    use_instructions(monkeypatch, request.param)
+
+
+@pytest.mark.parametrize(("bits", "queries"), [(2.5, 1), (4, 4)])
+def test_each_instruction_set_of_this_cpu(each_instruction_set, bits, queries):
+    check("numba", build("numba", 128, 333, bits=bits), torch.randn(1, queries, 1, 128))
+
+
+def test_a_cpu_with_no_known_instruction_set_attends_in_floats(monkeypatch):
+    use_instructions(monkeypatch, None)
     layer, query = build("numba", 64, 333), torch.randn(1, 3, 1, 64)
     output = check("numba", layer, query, scale=0.11)
     assert relative_error(output, exact_attention(query, layer.keys, layer.values, scale=0.11)) < 2e-6
 
 
 @pytest.mark.parametrize("width", [3, 5])
-def test_integer_sums_do_not_overflow_when_every_term_is_at_its_largest(width):
+def test_integer_sums_do_not_overflow_when_every_term_is_at_its_largest(each_instruction_set, width):
     codec = Codec((curved_segment(256, width),), 256, centred=True)
 
     class OneWidth(AdaptiveRecipe):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..backend import Appender, Attender, Backend, Packer
 from ..calls import Attention, Observed, Part, Spans
-from ..format import PAGE, Codec, divide_up, page_count
+from ..format import LANES, PAGE, Codec, divide_up, page_count
 from ..once import once
 from ..plan import Plan
 from ..pool import Blocks, Pool
@@ -18,10 +18,11 @@ from ..tensors import largest_finite
 from ..torch_backend.decode import decode
 from . import codes, float_loops, products
 from .append import AppendCall, append
-from .attend import AttendCall, attend
+from .attend import attend
 from .loops import MOST_QUERIES
 from .memory import to_bytes, with_addresses
 from .pack import PackCall, pack
+from .softmax import AttendCall
 from .views import batch_view, store_view, tensor_view
 
 _FEWEST_SHARED_PRODUCTS = 1 << 20  # multiply-adds; for fewer, waking the threads costs more than it saves
@@ -155,16 +156,19 @@ class NumbaBackend(Backend):
         return coords.mT
 
     def encode(self, pool: Pool, segment: int, start: int, coords: Tensor) -> None:
-        coords = coords.clone(memory_format=torch.contiguous_format)  # the kernel overwrites them
+        tokens = coords.shape[1]
+        padded = coords.new_zeros((len(coords), LANES + tokens + LANES))  # the kernel overwrites whole groups
+        padded[:, LANES:-LANES] = coords
         call = codes.EncodeCall(
             pages=pool.pages.data_ptr(),
             page_words=pool.codebook.plan.page_words,
             constants=pool.codebook.constants.data_ptr(),
             entries=pool.codebook.entries.data_ptr(),
             segment=segment,
-            coords=coords.data_ptr(),
+            coords=padded[:, LANES:].data_ptr(),
+            stride=padded.stride(0),
             start=start,
-            tokens=coords.shape[1],
+            tokens=tokens,
         )
         codes.encode.run(to_bytes(call), torch.get_num_threads())
 
@@ -172,9 +176,9 @@ class NumbaBackend(Backend):
         if len(folded) > MOST_QUERIES:  # decoding once for a BLAS product then beats unpacking again
             return super().score(pool, folded)
         codec = pool.codebook.plan.codec(0)
-        scores, given = folded.new_zeros((len(pool.pages), len(folded), PAGE)), folded.T.contiguous()
-        for index in range(len(codec.segments)):
-            own = given[codec.first_coord(index) :]
+        scores = folded.new_zeros((len(pool.pages), len(folded), PAGE))
+        for index, segment in enumerate(codec.segments):
+            own = folded.narrow(1, codec.first_coord(index), segment.channels).contiguous()
             _run_products(
                 float_loops.add_scores, pool.block(0), codec, pool.codebook.tables(codec).levels, index, own, scores
             )
@@ -195,7 +199,7 @@ def _run_products(
 ) -> None:
     segment = codec.segments[index]
     call = codes.ProductCall(
-        product=products.address_of(loop, segment, queries=1 if given is None else given.shape[1]),
+        product=products.address_of(products.variant_of(loop, segment, queries=1 if given is None else len(given))),
         blocks=len(blocks.codes),
         codes=blocks.codes[:, codec.first_word(index) :].data_ptr(),
         codes_stride=blocks.codes.stride(0),

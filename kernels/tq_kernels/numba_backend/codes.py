@@ -18,6 +18,7 @@ class EncodeCall(NamedTuple):
     entries: Ints
     segment: int
     coords: Floats  # [channels, tokens]
+    stride: int
     start: int
     tokens: int
 
@@ -51,7 +52,7 @@ def encode(arguments: Bytes, progress: Longs, thread: int) -> None:
             return
         coords = Coords(
             data=offset(call.coords, page * PAGE - call.start),
-            stride=call.tokens,
+            stride=call.stride,
             first=max(0, call.start - page * PAGE),
             stop=min(PAGE, stop - page * PAGE),
         )

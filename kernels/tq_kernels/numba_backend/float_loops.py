@@ -18,22 +18,22 @@ _IN_ORDER = [_EVENS_FIRST.index(lane) for lane in range(LANES)]
 
 def _levels(loop: Loop, half: int, group: int, stream: Any) -> Any:
     """Of LANES tokens in one channel, the even tokens first."""
-    builder, width = loop.builder, loop.width
+    builder, width = loop.builder, loop.segment.width
     words, shift = loop.words_with(half, group, functools.partial(loop.words, stream=stream))
     pairs = builder.bitcast(words, vector(INT32, LANES // 2))
     both = loop.shuffle(pairs, range(LANES), builder.lshr(pairs, constant(INT32, WORD_BITS, LANES // 2)))
     codes = builder.and_(both, constant(INT32, ((1 << width) - 1) << shift))
-    if not loop.curve:
+    if not loop.segment.curve:
         return _look_up(loop, builder.lshr(codes, constant(INT32, shift)))
     # The code stays where it is, in the mantissa of a float whose exponent makes one step worth 2^-curve.
-    base = 2.0 ** (23 - shift - loop.curve)
+    base = 2.0 ** (23 - shift - loop.segment.curve)
     based = builder.or_(codes, builder.bitcast(constant(FLOAT, base), vector(INT32)))
-    middle = ((1 << width) - 1) / 2 * 2.0**-loop.curve
+    middle = ((1 << width) - 1) / 2 * 2.0**-loop.segment.curve
     if shift:
         steps = builder.fsub(builder.bitcast(based, vector(FLOAT)), constant(FLOAT, base + middle))
     else:  # the mantissa has no bit left for the half step in `middle`
         steps = loop.multiply_add(
-            builder.sitofp(codes, vector(FLOAT)), constant(FLOAT, 2.0**-loop.curve), constant(FLOAT, -middle)
+            builder.sitofp(codes, vector(FLOAT)), constant(FLOAT, 2.0**-loop.segment.curve), constant(FLOAT, -middle)
         )
     return loop.multiply_add(steps, loop.call("fabs", steps), steps)
 
@@ -47,7 +47,7 @@ def _look_up(loop: Loop, codes: Any) -> Any:
 
 
 def add_scores(loop: Loop) -> None:
-    """result [queries, PAGE] += (coords @ given).T, for given [channels, queries]."""
+    """result [queries, PAGE] += given [queries, channels] @ coords.T."""
     builder, operands = loop.builder, loop.operands
     together = 2 if loop.queries <= 2 else 1  # groups at once: too few accumulators would wait for each other
     for first in range(0, GROUPS, together):
@@ -55,9 +55,9 @@ def add_scores(loop: Loop) -> None:
         sums = {place: cgutils.alloca_once_value(builder, constant(FLOAT, 0.0)) for place in places}
         for half in range(2):
             with cgutils.for_range(builder, operands.streams) as stream:
-                given = loop.at(operands.given, loop.times(loop.channel(half, stream.index), loop.queries))
+                channel = loop.channel(half, stream.index)
                 for (group, query), total in sums.items():
-                    factor = loop.splat(builder.load(loop.at(given, query)))
+                    factor = loop.splat(builder.load(loop.at(loop.query(query), channel)))
                     levels = _levels(loop, half, group, stream.index)  # LLVM computes them once for all queries
                     builder.store(loop.multiply_add(levels, factor, builder.load(total)), total)
         for (group, query), total in sums.items():
@@ -68,7 +68,7 @@ def add_scores(loop: Loop) -> None:
 
 
 def add_weighted(loop: Loop) -> None:
-    """result [channels, queries, SUM_LANES] += given [queries, PAGE] · coords, each lane summing its own tokens."""
+    """result += given [queries, PAGE] · coords, each lane summing its own tokens. `Loop.sums` has its layout."""
     builder, operands = loop.builder, loop.operands
     scaled = builder.bitcast(cgutils.alloca_once(builder, vector(FLOAT), loop.queries * GROUPS), FLOAT.as_pointer())
     for slot in range(0, loop.queries * PAGE, LANES):
@@ -82,10 +82,10 @@ def add_weighted(loop: Loop) -> None:
                 for query in range(loop.queries):
                     weights = loop.load(scaled, query * PAGE + group * LANES, vector(FLOAT))
                     sums[query] = loop.multiply_add(levels, weights, sums[query])
-            result = loop.at(operands.result, loop.times(loop.channel(half, stream.index), loop.queries * SUM_LANES))
             for query, total in enumerate(sums):
-                before = loop.load(result, query * SUM_LANES, vector(FLOAT, SUM_LANES))
-                loop.store(result, query * SUM_LANES, builder.fadd(builder.fadd(*loop.halves(total)), before))
+                result = loop.sums(loop.channel(half, stream.index), query)
+                before = loop.load(result, 0, vector(FLOAT, SUM_LANES))
+                loop.store(result, 0, builder.fadd(builder.fadd(*loop.halves(total)), before))
 
 
 def unpack(loop: Loop) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..bitpack import WORD_BITS
-from ..format import GROUPS, LANES
+from ..format import GROUPS, LANES, Segment
 from .memory import Floats, Words
 from .simd import INT16, INT64, Emitter, constant, vector
 
@@ -26,9 +26,10 @@ class Operands(NamedTuple):
 
 
 class Loop(Emitter):
-    def __init__(self, builder: Any, operands: Operands, width: int, curve: int, queries: int) -> None:
+    def __init__(self, builder: Any, operands: Operands, segment: Segment, queries: int, instructions: Any) -> None:
+        """The segment's channels are not fixed. `instructions` is the InstructionSet of an integer loop."""
         super().__init__(builder)
-        self.operands, self.width, self.curve, self.queries = operands, width, curve, queries
+        self.operands, self.segment, self.queries, self.instructions = operands, segment, queries, instructions
 
     def times(self, index: Any, factor: int) -> Any:
         return self.builder.mul(index, INT64(factor))
@@ -36,18 +37,28 @@ class Loop(Emitter):
     def channel(self, half: int, stream: Any) -> Any:
         return self.builder.add(self.times(self.operands.streams, half), stream)
 
+    def query(self, query: int) -> Any:
+        """For scores, `given` is [queries, channels]."""
+        return self.at(self.operands.given, self.times(self.operands.streams, 2 * query))
+
+    def sums(self, channel: Any, query: int) -> Any:
+        """For weighted sums, `result` is [channels / 2, queries, 2, SUM_LANES]."""
+        pair, member = self.builder.lshr(channel, INT64(1)), self.builder.and_(channel, INT64(1))
+        of_pair = self.at(self.operands.result, self.times(pair, self.queries * LANES))
+        return self.at(self.at(of_pair, self.times(member, SUM_LANES)), query * LANES)
+
     def scales(self, group: int) -> Any:
         return self.load_bfloat16(self.operands.scales, group * LANES)
 
-    def words(self, word: int, stream: Any) -> Any:
+    def words(self, word: int, stream: Any, count: int = LANES) -> Any:
+        """More than LANES run on into the next stream."""
         row = self.builder.add(self.times(self.operands.streams, word), stream)
-        return self.load(self.operands.codes, self.times(row, LANES), vector(INT16))
+        return self.load(self.operands.codes, self.times(row, LANES), vector(INT16, count))
 
     def words_with(self, half: int, group: int, words: Callable[[int], Any]) -> tuple[Any, int]:
         """Words that hold these tokens' whole codes, and the bit at which they start. `words` gives a stream's nth."""
-        builder = self.builder
-        word, shift = divmod((half * GROUPS + group) * self.width, WORD_BITS)
-        if shift + self.width <= WORD_BITS:
-            return words(word), shift
-        rest = builder.shl(words(word + 1), constant(INT16, WORD_BITS - shift))
-        return builder.or_(builder.lshr(words(word), constant(INT16, shift)), rest), 0
+        word, shift = divmod((half * GROUPS + group) * self.segment.width, WORD_BITS)
+        low = words(word)
+        if shift + self.segment.width <= WORD_BITS:
+            return low, shift
+        return self.call("fshr", words(word + 1), low, constant(INT16, shift, low.type.count)), 0

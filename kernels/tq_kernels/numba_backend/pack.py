@@ -5,10 +5,10 @@ from typing import NamedTuple
 from numba import float32
 
 from ..calls import RECENT_QUERIES, Span
-from ..format import HIDDEN, KEYS, PAGE, Scaling, packable
-from .encode import Coords, encode_segment, token_norms
-from .fit import Tail, counted_mean, fit, is_counted, is_real, read_token
+from ..format import KEYS, PAGE, packable
+from .fit import Tail, fit, is_counted, is_real
 from .memory import Bytes, Floats, Longs, copy_bytes, offset, reader, stack_floats
+from .pages import pack_page
 from .runtime import Kernel, finishes_last, helper, inlined, next_task
 from .views import (
     ABSENT,
@@ -25,15 +25,11 @@ from .views import (
     exact_at,
     fill,
     floats_at,
-    from_bfloat16,
-    read_entry,
     span_at,
-    to_bfloat16,
     token_at,
 )
 
-_RESIDUAL = int(Scaling.RESIDUAL)
-_ZERO, _LARGEST_BFLOAT16 = float32(0.0), float32(3.38e38)
+_ZERO = float32(0.0)
 
 
 class PackCall(NamedTuple):
@@ -120,70 +116,6 @@ def _add_queries(call: PackCall, span: Span, tail: Tail, squares: Floats) -> int
 
 
 @helper
-def _multiply(matrix: Floats, stride: int, source: Coords, count: int, target: Coords, rows: int) -> None:
-    """target [rows, slots] += matrix [rows, count] @ source [count, slots], for an even count."""
-    slots = source.stop - source.first
-    for row in range(rows):
-        sums = offset(target.data, row * PAGE + target.first)
-        for index in range(0, count, 2):
-            left, right = matrix[row * stride + index], matrix[row * stride + index + 1]
-            values = offset(source.data, index * PAGE + source.first)
-            for slot in range(slots):
-                sums[slot] += left * values[slot] + right * values[PAGE + slot]
-
-
-@helper
-def _pack_page(store: StoreView, tail: Tail, start: int, stop: int, scratch: Floats) -> None:
-    """The positions start to stop - 1 lie in one page."""
-    dim, first, last = tail.dim, start % PAGE, start % PAGE + stop - start
-    page = offset(store.pages, store.page_table[tail.row * store.table_width + start // PAGE] * store.page_stride)
-    entries = (2 * tail.head + tail.side) * store.most_segments
-    block = read_entry(store.entries, entries)
-    mean, spare, norms = stack_floats(dim), stack_floats(dim), stack_floats(PAGE)
-    if block.centred and first == 0:  # after a crop, the page's older tokens depend on the mean it has
-        counted_mean(store, tail, start, stop, mean)
-        for channel in range(dim):
-            page[block.mean + channel] = to_bfloat16(mean[channel] if abs(mean[channel]) < _LARGEST_BFLOAT16 else _ZERO)
-    for channel in range(dim):
-        mean[channel] = from_bfloat16(page[block.mean + channel]) if block.centred else _ZERO
-
-    uncoded, rotated = scratch, offset(scratch, dim * PAGE)
-    basis = (tail.row * store.heads + tail.head) * (store.key_dim + store.value_dim) + tail.channel
-    for position in range(start, stop):
-        token = read_token(store, tail, position, spare)
-        is_sink = position < tail.sinks_stop and is_real(tail, position)
-        for rank in range(dim):
-            channel = store.order[basis + rank]
-            residual = (token[channel] - mean[channel]) / store.stretch[basis + rank]
-            uncoded[rank * PAGE + position % PAGE] = _ZERO if is_sink else residual
-
-    has_residual = read_entry(store.entries, entries + block.segments - 1).scaling == _RESIDUAL
-    for segment in range(block.segments):
-        entry = read_entry(store.entries, entries + segment)
-        rotation = offset(store.constants, entry.rotation + entry.first_rank)
-        ranks = Coords(data=offset(uncoded, entry.first_rank * PAGE), stride=PAGE, first=first, stop=last)
-        coords = Coords(data=rotated, stride=PAGE, first=first, stop=last)
-        for channel in range(entry.channels):
-            fill(offset(rotated, channel * PAGE + first), last - first, _ZERO)
-        _multiply(rotation, dim, ranks, entry.rank_count, coords, entry.channels)
-        encode_segment(entry, store.constants, coords, page)
-        if entry.scaling == _RESIDUAL:
-            token_norms(ranks, entry.rank_count, norms)
-            for slot in range(first, last):
-                page[entry.scales + slot] = to_bfloat16(norms[slot - first])
-        elif has_residual:
-            for channel in range(entry.channels):
-                for rank in range(entry.rank_count):
-                    decoded = offset(rotated, channel * PAGE + first)
-                    add_scaled(
-                        offset(ranks.data, rank * PAGE + first), -rotation[channel * dim + rank], decoded, last - first
-                    )
-    for position in range(start, min(stop, tail.sinks_stop) if tail.side == KEYS else start):
-        if is_real(tail, position):
-            page[block.scales + position % PAGE] = to_bfloat16(float32(HIDDEN))
-
-
-@helper
 def _run_task(call: PackCall, number: int, scratch: Floats) -> None:
     store = call.store
     share, number = number % call.shares, number // call.shares
@@ -211,7 +143,7 @@ def _run_task(call: PackCall, number: int, scratch: Floats) -> None:
 
     for page in range(tail.packed // PAGE + share, (tail.due + PAGE - 1) // PAGE, call.shares):
         if tail.due > tail.packed:
-            _pack_page(store, tail, max(tail.packed, page * PAGE), min(tail.due, (page + 1) * PAGE), scratch)
+            pack_page(store, tail, max(tail.packed, page * PAGE), min(tail.due, (page + 1) * PAGE), scratch)
 
 
 @helper

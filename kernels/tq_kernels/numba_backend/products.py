@@ -10,10 +10,10 @@ from numba import types
 
 from ..format import KEYS, Segment
 from ..once import once
-from . import float_loops, integer_loops
+from . import float_loops, instruction_sets, integer_loops
 from .loops import Loop, Operands
 from .memory import numba_type, operation
-from .private import cgutils, cpu_features
+from .private import cgutils
 from .runtime import compile_cached
 
 _LOOPS: dict[str, Callable[[Loop], None]] = {
@@ -34,39 +34,48 @@ class Product(NamedTuple):
     top_number: int  # 0 for a loop in floats
 
 
+def emit_loop(builder: Any, pointer: Any, variant: str) -> None:
+    """The body of a loop whose Operands lie at the pointer."""
+    name, instructions, width, curve, queries = variant.split("-")
+    operands = Operands(*cgutils.unpack_tuple(builder, builder.load(pointer)))
+    segment = Segment(channels=0, width=int(width), curve=int(curve))
+    _LOOPS[name](Loop(builder, operands, segment, int(queries), instruction_sets.BY_NAME.get(instructions)))
+
+
 @numba.extending.intrinsic(prefer_literal=True)
-def _emit_loop(typing_context: Any, operands: Any, name: Any, width: Any, curve: Any, queries: Any) -> Any:
+def _loop(typing_context: Any, operands: Any, variant: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        fields = Operands(*cgutils.unpack_tuple(builder, builder.load(values[0])))
-        loop = Loop(builder, fields, width.literal_value, curve.literal_value, queries.literal_value)
-        _LOOPS[name.literal_value](loop)
+        emit_loop(builder, values[0], variant.literal_value)
         return context.get_dummy_value()
 
-    return types.void(operands, name, width, curve, queries), generate
+    return types.void(operands, variant), generate
 
 
 @once
-def _compiled(name: str, width: int, curve: int, queries: int) -> Any:
+def _compiled(variant: str) -> Any:
     def product(operands: Any) -> None:
-        _emit_loop(operands, name, width, curve, queries)
+        _loop(operands, variant)
 
     compiler = functools.partial(numba.cfunc, types.void(types.CPointer(_OPERANDS)))
-    return compile_cached(compiler, product, f"_{name}_{width}_{curve}_{queries}")
+    return compile_cached(compiler, product, f"_{variant}")
 
 
-def address_of(loop: Callable[[Loop], None], segment: Segment, queries: int = 1) -> int:
-    return int(_compiled(_NAMES[loop], segment.width, segment.curve, queries).address)
+def variant_of(loop: Callable[[Loop], None], segment: Segment, queries: int, instructions: str = "any") -> str:
+    """All that a loop is generated for, as text: Numba takes that as a constant, and it names the file on disk."""
+    return f"{_NAMES[loop]}-{instructions}-{segment.width}-{segment.curve}-{queries}"
 
 
-def has_avx2() -> bool:
-    return "+avx2" in cpu_features()
+def address_of(variant: str) -> int:
+    return int(_compiled(variant).address)
 
 
 def product_for(segment: Segment, side: int, queries: int) -> Product:
-    top_number = integer_loops.top_number(segment) if has_avx2() else 0
-    loops = integer_loops if top_number else float_loops
-    loop = loops.add_scores if side == KEYS else loops.add_weighted
-    return Product(address=address_of(loop, segment, queries), top_number=top_number)
+    instructions, top_number = instruction_sets.best(), integer_loops.top_number(segment)
+    if instructions is None or not top_number:
+        loop = float_loops.add_scores if side == KEYS else float_loops.add_weighted
+        return Product(address=address_of(variant_of(loop, segment, queries)), top_number=0)
+    loop = integer_loops.add_scores if side == KEYS else integer_loops.add_weighted
+    return Product(address=address_of(variant_of(loop, segment, queries, instructions.name)), top_number=top_number)
 
 
 @operation(types.void, types.int64, _OPERANDS)

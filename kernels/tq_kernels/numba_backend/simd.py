@@ -15,6 +15,7 @@ from .memory import operation
 from .private import cgutils
 
 INT8, INT16, INT32, INT64, FLOAT = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+LINE_BYTES = 64  # of the processor's caches
 _EXP2_SERIES = (1.535336e-4, 1.339887e-3, 9.618437e-3, 5.550332e-2, 2.402265e-1, 6.931472e-1, 1.0)
 
 
@@ -36,17 +37,15 @@ class Emitter:
         return self.builder.gep(pointer, [INT64(index) if isinstance(index, int) else index])
 
     def load(self, pointer: Any, index: Any, kind: Any) -> Any:
-        return self.builder.load(self.builder.bitcast(self.at(pointer, index), kind.as_pointer()), align=2)
+        return self.builder.load(self.builder.bitcast(self.at(pointer, index), kind.as_pointer()), align=1)
 
     def store(self, pointer: Any, index: Any, value: Any) -> None:
-        self.builder.store(value, self.builder.bitcast(self.at(pointer, index), value.type.as_pointer()), align=4)
+        self.builder.store(value, self.builder.bitcast(self.at(pointer, index), value.type.as_pointer()), align=1)
 
     def prefetch(self, pointer: Any, index: Any) -> None:
         """For reading, into the second-level cache."""
         address = self.builder.bitcast(self.at(pointer, index), INT8.as_pointer())
-        signature = ir.FunctionType(ir.VoidType(), [address.type, INT32, INT32, INT32])
-        function = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
-        self.builder.call(function, [address, INT32(0), INT32(2), INT32(1)])
+        self.intrinsic("prefetch.p0", ir.VoidType(), address, INT32(0), INT32(2), INT32(1))
 
     def load_bfloat16(self, pointer: Any, index: Any) -> Any:
         widened = self.builder.zext(self.load(pointer, index, vector(INT16)), vector(INT32))
@@ -60,11 +59,15 @@ class Emitter:
         first = self.builder.insert_element(vector(scalar.type)(ir.Undefined), scalar, INT32(0))
         return self.shuffle(first, [0] * lanes)
 
-    def call(self, name: str, *operands: Any) -> Any:
-        kind = operands[0].type
-        signature = ir.FunctionType(kind, [kind] * len(operands))
-        function = cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.{name}.v{kind.count}f32")
+    def intrinsic(self, name: str, result: Any, *operands: Any) -> Any:
+        signature = ir.FunctionType(result, [operand.type for operand in operands])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.{name}")
         return self.builder.call(function, operands)
+
+    def call(self, name: str, *operands: Any) -> Any:
+        """One of LLVM's own functions, whose operands and result have one type."""
+        kind = operands[0].type
+        return self.intrinsic(f"{name}.v{kind.count}{kind.element.intrinsic_name}", kind, *operands)
 
     def multiply_add(self, left: Any, right: Any, addend: Any) -> Any:
         return self.call("fmuladd", left, right, addend)
@@ -116,3 +119,8 @@ def exponentiate(builder: Any, scores: Any, peak: Any) -> Any:
         emit.store(scores, slot, weights)
         total = builder.fadd(total, weights)
     return emit.reduce(builder.fadd, total)
+
+
+@operation(types.void, None, types.intp)
+def prefetch(builder: Any, pointer: Any, index: Any) -> None:
+    Emitter(builder).prefetch(pointer, index)

@@ -1,0 +1,134 @@
+"""Attention to a row's packed tokens."""
+
+from numba import float32
+
+from ..format import KEYS, LANES, PAGE, VALUES
+from ..plan import Entry
+from . import simd
+from .integer_loops import round_query
+from .loops import SUM_LANES, Operands
+from .matrices import Matrix, add_product, dot_rows
+from .memory import Floats, Words, as_bytes, offset, reader, stack_floats
+from .products import Product, run_product
+from .runtime import helper, inlined
+from .simd import LINE_BYTES
+from .softmax import UNSEEN, AttendCall, Task, restrict, weigh
+from .views import (
+    BFLOAT16,
+    StoreView,
+    add_scaled,
+    fill,
+    floats_at,
+    from_bfloat16,
+    read_entry,
+)
+
+_read_product = reader(Product)
+
+
+@inlined
+def _rotation(store: StoreView, entry: Entry, dim: int) -> Matrix:
+    """[channels, ranks] of one segment."""
+    data = offset(store.constants, entry.rotation + entry.first_rank)
+    return Matrix(data, dim, entry.channels + 0, entry.rank_count + 0)
+
+
+@helper
+def _fold(call: AttendCall, task: Task, folded: Floats) -> None:
+    """Fill in each segment's [lanes, channels], whose product with a key's coords is the queries' with the key."""
+    store, dim, lanes = call.store, call.store.key_dim, task.lanes
+    entries = (2 * task.head + KEYS) * store.most_segments
+    basis = (task.row * store.heads + task.head) * (dim + store.value_dim)
+    ranked, coords = task.spare, stack_floats(lanes * dim)
+    for rank in range(dim):
+        channel, stretch = store.order[basis + rank], store.stretch[basis + rank]
+        for lane in range(lanes):
+            ranked[lane * dim + rank] = task.queries[lane * dim + channel] * stretch
+    for segment in range(read_entry(store.entries, entries).segments):
+        entry = read_entry(store.entries, entries + segment)
+        rotation, given = _rotation(store, entry, dim), offset(folded, entry.first_coord * lanes)
+        top_number, channels = _read_product(call.products, entries + segment).top_number, rotation.rows
+        target = Matrix(coords if top_number else given, channels, lanes, channels)
+        dot_rows(target, Matrix(offset(ranked, entry.first_rank), dim, lanes, rotation.columns), rotation)
+        for lane in range(lanes if top_number else 0):
+            round_query(offset(coords, lane * channels), channels, top_number, offset(given, lane * channels))
+
+
+@helper
+def _unfold(store: StoreView, task: Task) -> None:
+    dim, lanes, entries = store.value_dim, task.lanes, (2 * task.head + VALUES) * store.most_segments
+    basis = (task.row * store.heads + task.head) * (store.key_dim + dim) + store.key_dim
+    ranked, coords = task.spare, stack_floats(lanes * dim)
+    for coord in range(dim):
+        for lane in range(lanes):
+            parts, total = offset(task.coded, (coord // 2 * lanes + lane) * LANES + coord % 2 * SUM_LANES), float32(0.0)
+            for index in range(SUM_LANES):
+                total += parts[index]
+            coords[lane * dim + coord] = total
+    fill(ranked, lanes * dim, float32(0.0))
+    for segment in range(read_entry(store.entries, entries).segments):
+        entry = read_entry(store.entries, entries + segment)
+        rotation = _rotation(store, entry, dim)
+        target = Matrix(offset(ranked, entry.first_rank), dim, lanes, rotation.columns)
+        add_product(target, Matrix(offset(coords, entry.first_coord), dim, lanes, rotation.rows), rotation)
+    for rank in range(dim):
+        channel, stretch = store.order[basis + rank], store.stretch[basis + rank]
+        for lane in range(lanes):
+            task.sums[lane * dim + channel] += ranked[lane * dim + rank] * stretch
+
+
+@inlined
+def _run_products(call: AttendCall, task: Task, page: Words, next_page: Words, side: int, folded: Floats) -> None:
+    entries = (2 * task.head + side) * call.store.most_segments
+    for segment in range(read_entry(call.store.entries, entries).segments):
+        entry = read_entry(call.store.entries, entries + segment)
+        coord = entry.first_coord * task.lanes
+        operands = Operands(
+            codes=offset(page, entry.codes),
+            next_codes=offset(next_page, entry.codes),
+            scales=offset(page, entry.scales),
+            levels=offset(call.store.constants, entry.levels),
+            streams=entry.channels // 2,
+            given=offset(folded, coord) if side == KEYS else task.scores,
+            result=task.scores if side == KEYS else offset(task.coded, coord * SUM_LANES),
+        )
+        run_product(_read_product(call.products, entries + segment).address, operands)
+
+
+@inlined
+def _prefetch_scales_and_mean(page: Words, block: Entry, means: int) -> None:
+    """The inner loops prefetch the codes."""
+    for word in range(block.scales, block.mean + means, LINE_BYTES // 2):
+        simd.prefetch(page, word)
+
+
+@helper
+def attend_pages(call: AttendCall, task: Task, start: int, stop: int) -> None:
+    store = call.store
+    keys = read_entry(store.entries, (2 * task.head + KEYS) * store.most_segments)
+    values = read_entry(store.entries, (2 * task.head + VALUES) * store.most_segments)
+    key_means, value_means = store.key_dim * keys.centred, store.value_dim * values.centred
+    lanes = task.lanes
+    folded, mean_scores = stack_floats(2 * store.key_dim * lanes), stack_floats(lanes)
+    queries = Matrix(task.queries, store.key_dim, lanes, store.key_dim)
+    _fold(call, task, folded)
+    table = offset(store.page_table, task.row * store.table_width)
+    for position in range(start, stop, PAGE):
+        page = offset(store.pages, table[position // PAGE] * store.page_stride)
+        next_page = offset(store.pages, table[min(position + PAGE, stop - 1) // PAGE] * store.page_stride)
+        _prefetch_scales_and_mean(next_page, keys, key_means)
+        _prefetch_scales_and_mean(next_page, values, value_means)
+        mean = floats_at(as_bytes(offset(page, keys.mean)), BFLOAT16, key_means, task.spare)
+        dot_rows(Matrix(mean_scores, 1, lanes, 1), queries, Matrix(mean, 0, 1, key_means))
+        for lane in range(lanes):
+            shared = mean_scores[lane]
+            for slot in range(PAGE):
+                task.scores[lane * PAGE + slot] = UNSEEN if from_bfloat16(page[keys.scales + slot]) < 0 else shared
+        _run_products(call, task, page, next_page, KEYS, folded)
+        restrict(call, task, 0, position, min(PAGE, stop - position))
+        weigh(task, store.value_dim, min(PAGE, stop - position))
+        _run_products(call, task, page, next_page, VALUES, folded)
+        mean = floats_at(as_bytes(offset(page, values.mean)), BFLOAT16, value_means, task.spare)
+        for lane in range(task.lanes):
+            add_scaled(offset(task.sums, lane * store.value_dim), task.masses[lane], mean, value_means)
+    _unfold(store, task)

@@ -1,0 +1,93 @@
+"""Small float32 matrix products: rotations, and attention to exact tokens. Four rows share each load."""
+
+from typing import Any, NamedTuple
+
+from ..format import LANES
+from .instruction_sets import tile_columns
+from .lanes import floats, load, loader, store, total
+from .memory import Floats, offset
+from .runtime import helper, inlined
+
+_WIDE = tile_columns()
+
+
+class Matrix(NamedTuple):
+    data: Floats
+    stride: int  # from row to row
+    rows: int
+    columns: int
+
+
+@inlined
+def _four_rows(matrix: Matrix, first: int) -> tuple[Floats, Floats, Floats, Floats]:
+    """Those past the last repeat it."""
+    last = matrix.rows - 1
+    return (
+        offset(matrix.data, first * matrix.stride),
+        offset(matrix.data, min(first + 1, last) * matrix.stride),
+        offset(matrix.data, min(first + 2, last) * matrix.stride),
+        offset(matrix.data, min(first + 3, last) * matrix.stride),
+    )
+
+
+def _tile_adder(width: int) -> Any:
+    load_tile = loader(width)
+
+    @inlined
+    def add_tiles(target: Matrix, left: Matrix, right: Matrix, first_row: int, column: int) -> int:
+        """As many tiles as fit from this column on. Returns the column after them."""
+        a, b, c, d = _four_rows(left, first_row)
+        to_a, to_b, to_c, to_d = _four_rows(target, first_row)
+        while column + width <= right.columns:
+            sum_a, sum_b = load_tile(to_a, column), load_tile(to_b, column)
+            sum_c, sum_d = load_tile(to_c, column), load_tile(to_d, column)
+            for inner in range(right.rows):
+                row = load_tile(right.data, inner * right.stride + column)
+                sum_a += row * a[inner]
+                sum_b += row * b[inner]
+                sum_c += row * c[inner]
+                sum_d += row * d[inner]
+            store(to_a, column, sum_a)
+            store(to_b, column, sum_b)
+            store(to_c, column, sum_c)
+            store(to_d, column, sum_d)
+            column += width
+        return column
+
+    return add_tiles
+
+
+_add_wide, _add_narrow, _add_pairs = _tile_adder(_WIDE), _tile_adder(LANES), _tile_adder(2)
+
+
+@helper
+def add_product(target: Matrix, left: Matrix, right: Matrix) -> None:
+    """target += left @ right, for an even number of columns."""
+    for first_row in range(0, left.rows, 4):
+        column = _add_wide(target, left, right, first_row, first_row * 0)
+        column = _add_narrow(target, left, right, first_row, column)
+        _add_pairs(target, left, right, first_row, column)
+
+
+@helper
+def dot_rows(target: Matrix, left: Matrix, right: Matrix) -> None:
+    """target = left @ right.T, for up to four rows on the left."""
+    a, b, c, d = _four_rows(left, 0)
+    to_a, to_b, to_c, to_d = _four_rows(target, 0)
+    whole = right.columns // LANES * LANES
+    for number in range(right.rows):
+        row = offset(right.data, number * right.stride)
+        sum_a = sum_b = sum_c = sum_d = floats(0.0)
+        for column in range(0, whole, LANES):
+            part = load(row, column)
+            sum_a += part * load(a, column)
+            sum_b += part * load(b, column)
+            sum_c += part * load(c, column)
+            sum_d += part * load(d, column)
+        dot_a, dot_b, dot_c, dot_d = total(sum_a), total(sum_b), total(sum_c), total(sum_d)
+        for column in range(whole, right.columns):
+            dot_a += row[column] * a[column]
+            dot_b += row[column] * b[column]
+            dot_c += row[column] * c[column]
+            dot_d += row[column] * d[column]
+        to_a[number], to_b[number], to_c[number], to_d[number] = dot_a, dot_b, dot_c, dot_d
