@@ -17,6 +17,8 @@ Appender = Callable[[Store, Tensor, Tensor, Spans | None], None]  # keys and val
 Packer = Callable[[Store, Observed, Spans | None], None]
 Attender = Callable[[Store, Tensor, Attention, Spans | None], Tensor]
 
+FEWEST_FUSED_TOKENS = 32
+
 
 class Backend(ABC):
     name: str
@@ -29,6 +31,10 @@ class Backend(ABC):
     def fuses(self, store: Store) -> bool:
         """Whether attention reads this store's codes, or else needs them decoded."""
         return self.why_unfused is None and store.plan not in self.unfused_plans
+
+    def most_fused_tokens(self, plan: Plan) -> int:
+        """Of a row. For more, decoding each page once is less work than unpacking it for every few queries."""
+        return FEWEST_FUSED_TOKENS
 
     @abstractmethod
     def appender(self, store: Store, keys: Tensor, values: Tensor, spans: Spans | None) -> Appender:

@@ -10,13 +10,11 @@ import torch
 from torch import Tensor
 
 from . import self_check
-from .backend import Appender, Attender, Backend, Packer
+from .backend import FEWEST_FUSED_TOKENS, Appender, Attender, Backend, Packer
 from .calls import Attention, Observed, Part, Spans, most_pages
 from .decoded_attention import attend_decoded
 from .store import EXACT_DTYPES, UNLIMITED, Store
 from .tensors import has_unit_stride, plain_tensors, with_unit_stride
-
-MOST_FUSED_TOKENS = 32  # a row; for more, decoding each page once is less work than unpacking it for every few queries
 
 
 def append(backend: Backend, store: Store, keys: Tensor, values: Tensor, spans: Spans | None = None) -> None:
@@ -115,17 +113,20 @@ def _attender(backend: Backend, store: Store, query: Tensor, attention: Attentio
         return lambda store, query, attention, spans: query.new_empty((*query.shape[:3], store.value_dim))
     if not has_unit_stride(query):
         return lambda store, query, attention, spans: attend(backend, store, query.contiguous(), attention, spans)
-    if not is_long(store, query, spans) and self_check.fuses(
+    if not is_long(backend, store, query, spans) and self_check.fuses(
         backend, store, query, attention, ragged=spans is not None
     ):
         return backend.attender(store, query, attention, spans)
     return functools.partial(attend_decoded, backend)
 
 
-def is_long(store: Store, query: Tensor, spans: Spans | None = None) -> bool:
+def is_long(backend: Backend, store: Store, query: Tensor, spans: Spans | None = None) -> bool:
     """Whether `attend` decodes pages for this query. One token's heads may come folded into the token axis."""
     tokens = query.shape[2] if spans is None else spans.longest
-    return tokens > MOST_FUSED_TOKENS and query.shape[1] * tokens > 4 * MOST_FUSED_TOKENS * store.heads
+    if tokens <= FEWEST_FUSED_TOKENS:
+        return False
+    most = backend.most_fused_tokens(store.plan)
+    return tokens > most and query.shape[1] * tokens > 4 * most * store.heads
 
 
 def read(backend: Backend, store: Store, side: int, start: int, stop: int) -> Tensor:

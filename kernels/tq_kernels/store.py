@@ -1,5 +1,6 @@
 """One layer's tokens: a pool of pages, and what each row keeps beside them."""
 
+import functools
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -120,6 +121,12 @@ class Store:
 
     def channels(self, side: int) -> slice:
         return slice(0, self.key_dim) if side == KEYS else slice(self.key_dim, None)
+
+    @functools.cached_property
+    def tail_sides(self) -> list[Tensor]:
+        """Views [rows, heads, tail slots, dim] of the keys and the values."""
+        tail = self.rows.exact[:, self.sink_slots :].transpose(1, 2)
+        return [tail[..., self.channels(side)] for side in (KEYS, VALUES)]
 
     def count(self, column: Count) -> Tensor:
         """A view [rows]."""

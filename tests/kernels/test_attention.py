@@ -240,6 +240,8 @@ def test_soft_capping_and_sink_logits(backend, softcap, has_sinks):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_long_turn_is_decoded_in_chunks(backend):
-    layer, query = build(backend, 32, 330, heads=2), torch.randn(1, 4, 100, 32)
-    assert operations.is_long(layer.store, query)
-    check(backend, layer, query, torch.ones(100, 330, dtype=torch.bool).tril(230))
+    layer = build(backend, 32, 330, heads=2)
+    tokens = 3 * backend_named(backend).most_fused_tokens(layer.store.plan) + 4
+    query = torch.randn(1, 4, tokens, 32)
+    assert operations.is_long(backend_named(backend), layer.store, query)
+    check(backend, layer, query, torch.ones(tokens, 330, dtype=torch.bool).tril(230))

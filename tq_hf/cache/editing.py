@@ -43,14 +43,22 @@ def return_tail(store: Store, longer: Store, rows: slice = slice(None)) -> None:
         store.rows.exact[rows] = _exact_with_tail(longer, store.tail_slots, rows)
 
 
-def with_tail(store: Store, tail_slots: int, dtype: torch.dtype | None = None) -> Store:
-    """Tokens added to the new store leave the old one's as they were, though the two share their pages."""
+def with_tail(store: Store, tail_slots: int, tail: range, dtype: torch.dtype | None = None) -> Store:
+    """A store with a copy of the sinks and of these positions of the tail.
+
+    Tokens added to it leave the old one's as they were, though the two share their pages.
+    """
+    rows, sinks = store.rows, store.sink_slots
     with plain_tensors(store.device):
-        rows = store.rows._replace(
-            counts=store.rows.counts.clone(),
-            sink_positions=store.rows.sink_positions.clone(),
-            exact=_exact_with_tail(store, tail_slots).to(dtype or store.dtype),
-        )
+        exact = rows.exact.new_zeros((store.row_count, sinks + tail_slots, *rows.exact.shape[2:]), dtype=dtype)
+        exact[:, :sinks] = rows.exact[:, :sinks]
+        position = tail.start
+        while position < tail.stop:  # up to where either ring wraps around
+            source, target = position % store.tail_slots, position % tail_slots
+            count = min(tail.stop - position, store.tail_slots - source, tail_slots - target)
+            exact.narrow(1, sinks + target, count).copy_(rows.exact.narrow(1, sinks + source, count))
+            position += count
+        rows = rows._replace(counts=rows.counts.clone(), sink_positions=rows.sink_positions.clone(), exact=exact)
     return Store(store.pool, rows, store.policy)
 
 

@@ -42,7 +42,7 @@ def fill_on_meta_device(
             layer.lazy_initialization(sample.keys, sample.values)
             assert layer.store is not None
             packed = layer.policy.packable(tokens)
-            layer.adopt(editing.with_tail(layer.store, max(1, tokens - packed)), length=tokens, packed=0)
+            layer.adopt(editing.with_tail(layer.store, max(1, tokens - packed), range(0)), length=tokens, packed=0)
             layer.store = paging.reserved(layer.store, layer.ledger, range(packed))
         else:
             for count in (tokens - 1, 1):  # a sliding layer lets go of a long prompt only at the next step

@@ -81,7 +81,7 @@ class FixedLayer(PackedLayer):
 
     def adopt(self, store: Store, *, length: int, packed: int, ledger: Ledger | None = None) -> None:
         policy = self.policy
-        store = editing.with_tail(Store(store.pool, store.rows, policy), tail_slots(policy))
+        store = editing.with_tail(Store(store.pool, store.rows, policy), tail_slots(policy), range(packed, length))
         self._hold(store)
         self.ledger, self._counted, self._length_bound = (
             ledger or paging.ledger_of(store, packed),

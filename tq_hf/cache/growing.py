@@ -62,7 +62,8 @@ class GrowingLayer(PackedLayer):
         needed = in_tail + keys.shape[2]
         if needed > store.tail_slots or dtype != store.dtype:
             roomy = min(round_up(needed, self._spare_slots(store)), store.policy.window + store.policy.granule)
-            store = self.store = editing.with_tail(store, max(needed, roomy) if in_tail else needed, dtype)
+            tail_slots = max(needed, roomy) if in_tail else needed
+            store = self.store = editing.with_tail(store, tail_slots, range(self.packed, self.length), dtype)
         operations.append(self.backend, store, keys, values)
         self.length += keys.shape[2]
         return LayerStep(self, (keys, values), start=start, stop=self.length, length=self.length, packed=self.packed)
@@ -80,7 +81,7 @@ class GrowingLayer(PackedLayer):
         operations.pack(self.backend, store, observed)
         tail_slots = max(1, self.length - due)
         if store.tail_slots > tail_slots + min(self._spare_slots(store), PAGE):
-            store = editing.with_tail(store, tail_slots)
+            store = editing.with_tail(store, tail_slots, range(due, self.length))
         self.store, self.packed = store, due
         self.ask_for_fit()
 
@@ -91,7 +92,7 @@ class GrowingLayer(PackedLayer):
             store = self._after_release(store)
             self.packed = kept
             self._forget_fit()
-        self.store = editing.with_tail(store, max(1, kept - self.packed))
+        self.store = editing.with_tail(store, max(1, kept - self.packed), range(self.packed, kept))
         editing.crop(self.store, length=length, packed=packed, kept=kept)
         self.length = kept
 

@@ -27,7 +27,9 @@ class AttentionCall(NamedTuple):
 
     def over(self, keys: Tensor, values: Tensor) -> Tensor:
         """Ordinary SDPA over dense keys and values, whose heads are never repeated."""
-        query, keys, values = self.query, keys.to(self.query.dtype), values.to(self.query.dtype)
+        query = self.query
+        if keys.dtype != query.dtype or values.dtype != query.dtype:
+            keys, values = keys.to(query.dtype), values.to(query.dtype)
         mask = None if self.mask is None else self.mask[..., : keys.shape[2]]  # a fixed cache's covers its spare room
         if self.own_attention is not None:
             return self.own_attention(query, keys, values, mask)

@@ -87,10 +87,10 @@ class LayerStep:
             stop = self.stop if self.length is None else self.length
             return call.over(self._read(KEYS, stop), self._read(VALUES, stop))
         if self.packed == 0 and self.is_open and self.filled:  # so the tail has not wrapped around
-            tail = store.rows.exact.narrow(1, store.sink_slots + self.start, self.filled).transpose(1, 2)
-            return call.over(*tail.split([store.key_dim, store.value_dim], 3))
+            keys, values = store.tail_sides
+            return call.over(keys.narrow(2, self.start, self.filled), values.narrow(2, self.start, self.filled))
         output = registered.attend(layer.backend, store, query, attention)
-        if not layer.backend.fuses(store) or operations.is_long(store, query):
+        if not layer.backend.fuses(store) or operations.is_long(layer.backend, store, query):
             layer.path = "chunked"
         return output
 

@@ -8,7 +8,7 @@ from ..format import PAGE
 from .attend_exact import attend_exact
 from .attend_pages import attend_pages
 from .loops import SUM_LANES
-from .memory import Bytes, Longs, as_longs, exists, offset, reader, stack_floats
+from .memory import Bytes, Floats, Longs, as_longs, exists, offset, reader, stack_floats
 from .runtime import Kernel, finishes_last, helper, inlined, next_task
 from .softmax import LOG2_E, LOWEST, AttendCall, Task
 from .views import (
@@ -105,17 +105,21 @@ def _run_task(call: AttendCall, number: int) -> None:
         fill(task.totals, lanes, float32(math.nan))
     else:
         _attend_share(call, task, split)
+    only_part = stack_floats(2 + store.value_dim)
     for lane in range(lanes):
         result = offset(call.partial, (results[lane] * call.splits + split) * (2 + store.value_dim))
+        result = result if call.splits > 1 else only_part
         result[0], result[1] = task.peaks[lane], task.totals[lane]
         for channel in range(store.value_dim):
             result[2 + channel] = task.sums[lane * store.value_dim + channel]
+        if call.splits == 1:
+            _merge(call, results[lane], only_part)
 
 
-@inlined
-def _merge(call: AttendCall, query: int) -> None:
+@helper
+def _merge(call: AttendCall, query: int, parts: Floats) -> None:
     dim = call.store.value_dim
-    parts, output = offset(call.partial, query * call.splits * (2 + dim)), offset(call.output, query * dim)
+    output = offset(call.output, query * dim)
     peak, total = LOWEST, float32(0.0)
     for split in range(call.splits):
         peak = max(peak, parts[split * (2 + dim)])
@@ -143,7 +147,7 @@ def attend(arguments: Bytes, progress: Longs, thread: int) -> None:
         if number >= tasks:
             return
         _run_task(call, number)
-        if finishes_last(progress, tasks):
+        if call.splits > 1 and finishes_last(progress, tasks):
             entries = 1 if exists(call.batch.table) else call.batch.spans
             for query in range(entries * call.query.heads * call.batch.tokens):
-                _merge(call, query)
+                _merge(call, query, offset(call.partial, query * call.splits * (2 + call.store.value_dim)))

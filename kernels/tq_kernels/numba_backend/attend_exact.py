@@ -3,7 +3,8 @@
 from ..format import KEYS, PAGE, VALUES
 from .matrices import Matrix, add_product, dot_rows
 from .memory import Floats, as_floats, offset, stack_floats
-from .runtime import helper
+from .runtime import helper, inlined
+from .simd import LINE_BYTES, prefetch
 from .softmax import AttendCall, Task, restrict, weigh
 from .views import (
     FLOAT32,
@@ -28,6 +29,14 @@ def _tokens(store: StoreView, task: Task, slot: int, count: int, side: int, spar
     return Matrix(spare, dim, count, dim)
 
 
+@inlined
+def _prefetch(store: StoreView, task: Task, slot: int) -> None:
+    """One head's tokens lie too far apart for the processor to guess."""
+    token = exact_at(store, task.row, slot, task.head, 0)
+    for byte in range(0, (store.key_dim + store.value_dim) * store.exact_itemsize, LINE_BYTES):
+        prefetch(token, byte)
+
+
 @helper
 def attend_exact(call: AttendCall, task: Task, first_slot: int, count: int, position: int) -> None:
     """Up to PAGE consecutive slots: the tail's from `position` on, or sinks."""
@@ -35,6 +44,8 @@ def attend_exact(call: AttendCall, task: Task, first_slot: int, count: int, posi
     spare = stack_floats(_AT_ONCE * max(store.key_dim, store.value_dim))
     queries = Matrix(task.queries, store.key_dim, lanes, store.key_dim)
     for first in range(0, count, _AT_ONCE):
+        for slot in range(first_slot + first + _AT_ONCE, first_slot + min(count, first + 2 * _AT_ONCE)):
+            _prefetch(store, task, slot)
         keys = _tokens(store, task, first_slot + first, min(_AT_ONCE, count - first), KEYS, spare)
         dot_rows(Matrix(offset(task.scores, first), PAGE, lanes, keys.rows), queries, keys)
     are_sinks = first_slot < store.sink_slots

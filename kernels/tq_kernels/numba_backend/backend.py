@@ -16,21 +16,25 @@ from ..pool import Blocks, Pool
 from ..store import Store
 from ..tensors import largest_finite
 from ..torch_backend.decode import decode
-from . import codes, float_loops, products
+from . import codes, float_loops, instruction_sets, integer_loops, products
 from .append import AppendCall, append
 from .attend import attend
 from .loops import MOST_QUERIES
-from .memory import to_bytes, with_addresses
+from .memory import slots_of, to_bytes, to_slots
 from .pack import PackCall, pack
 from .softmax import AttendCall
 from .views import batch_view, store_view, tensor_view
 
-_FEWEST_SHARED_PRODUCTS = 1 << 20  # multiply-adds; for fewer, waking the threads costs more than it saves
+_FEWEST_SHARED_PRODUCTS = 1 << 18  # multiply-adds; for fewer, waking the threads costs more than it saves
+_APPEND_SPANS, _APPEND_KEYS, _APPEND_VALUES = slots_of(AppendCall, "batch", "keys", "values")
+_PACK_SPANS, _PACK_QUERY, _PACK_SCRATCH = slots_of(PackCall, "batch", "query", "scratch")
+_ATTEND_SPANS, _ATTEND_QUERY, _ATTEND_SINK_LOGITS = slots_of(AttendCall, "batch", "query", "sink_logits")
+_ATTEND_PARTIAL, _ATTEND_OUTPUT = slots_of(AttendCall, "partial", "output")
 
 
 def _shares(tasks: int, pages: int, threads: int) -> int:
     """Enough shares of a row's pages for the tasks to divide evenly among the threads, unless too short to pay."""
-    return min(threads // math.gcd(threads, tasks), 1 + pages // 2)
+    return 1 if tasks >= 8 * threads else min(threads // math.gcd(threads, tasks), 1 + pages // 2)
 
 
 @once
@@ -47,12 +51,14 @@ def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def _table(spans: Spans | None) -> int:
-    return 0 if spans is None else spans.table.data_ptr()
-
-
 class NumbaBackend(Backend):
     name = "numba"
+
+    def most_fused_tokens(self, plan: Plan) -> int:
+        """The integer loops do the products quicker than SDPA does, so only a turn's own, exact tokens set a limit."""
+        segments = (segment for codec in plan.codecs for segment in codec.segments)
+        is_integer = instruction_sets.best() is not None and all(map(integer_loops.top_number, segments))
+        return 1024 if is_integer else super().most_fused_tokens(plan)
 
     def appender(self, store: Store, keys: Tensor, values: Tensor, spans: Spans | None) -> Appender:
         tokens = keys.shape[2]
@@ -63,34 +69,51 @@ class NumbaBackend(Backend):
             values=tensor_view(values),
             tasks_a_span=page_count(spans.longest if spans else tokens),
         )
-        call_at = with_addresses(call)
+        prepared = to_slots(call)
 
         def run(store: Store, keys: Tensor, values: Tensor, spans: Spans | None) -> None:
-            threads = torch.get_num_threads() if tokens > PAGE else 1
-            append.run(call_at(batch=_table(spans), keys=keys.data_ptr(), values=values.data_ptr()), threads)
+            slots = prepared[:]
+            slots[_APPEND_KEYS], slots[_APPEND_VALUES] = keys.data_ptr(), values.data_ptr()
+            if spans is not None:
+                slots[_APPEND_SPANS] = spans.table.data_ptr()
+            append.run(slots, torch.get_num_threads() if tokens > PAGE else 1)
 
         return run
 
     def packer(self, store: Store, observed: Observed, spans: Spans | None) -> Packer:
-        return self._pack
-
-    def _pack(self, store: Store, observed: Observed, spans: Spans | None) -> None:
-        query, real, threads = observed.query, observed.real, torch.get_num_threads()
+        query, threads = observed.query, torch.get_num_threads()
         tasks = (len(spans.rows) if spans else store.row_count) * store.heads * 2
-        scratch = store.rows.stretch.new_empty((threads, 2, max(store.key_dim, store.value_dim), PAGE))
+        if store.tail_slots < store.policy.window + store.policy.granule:  # nothing can be due: it only counts queries
+            threads = 1
+        scratch_size = threads * 2 * max(store.key_dim, store.value_dim) * PAGE
         call = PackCall(
             store=store_view(store),
             batch=batch_view(store, spans, 0 if query is None else query.shape[2]),
             query=tensor_view(query),
             scale=observed.scale,
-            real=_address(real),
-            real_stride=0 if real is None else real.stride(0),
-            real_start=observed.real_start,
-            real_stop=0 if real is None else observed.real_start + real.shape[1],
+            real=0,
+            real_stride=0,
+            real_start=0,
+            real_stop=0,
             shares=_shares(tasks, store.tail_slots // PAGE, threads),
-            scratch=scratch.data_ptr(),
+            scratch=0,
         )
-        pack.run(with_addresses(call)(batch=_table(spans)), threads)
+        prepared = to_slots(call)
+
+        def run(store: Store, observed: Observed, spans: Spans | None) -> None:
+            slots, real, start = prepared[:], observed.real, observed.real_start
+            if real is not None:
+                stop = start + real.shape[1]
+                slots = to_slots(
+                    call._replace(real=real.data_ptr(), real_stride=real.stride(0), real_start=start, real_stop=stop)
+                )
+            scratch = store.rows.stretch.new_empty(scratch_size)
+            slots[_PACK_QUERY], slots[_PACK_SCRATCH] = _address(observed.query), scratch.data_ptr()
+            if spans is not None:
+                slots[_PACK_SPANS] = spans.table.data_ptr()
+            pack.run(slots, min(threads, torch.get_num_threads()))
+
+        return run
 
     def attender(self, store: Store, query: Tensor, attention: Attention, spans: Spans | None) -> Attender:
         batch, query_heads, tokens, _ = query.shape
@@ -123,25 +146,23 @@ class NumbaBackend(Backend):
             partial=0,
             output=0,
         )
-        unmasked_call_at = with_addresses(call)
+        prepared, new_floats, is_float32 = to_slots(call), store.rows.stretch.new_empty, query.dtype == torch.float32
 
         def run(store: Store, query: Tensor, attention: Attention, spans: Spans | None) -> Tensor:
-            call_at, mask = unmasked_call_at, attention.mask
+            slots, mask, output = prepared[:], attention.mask, new_floats(output_shape)
             if mask is not None:
                 start, itemsize = attention.mask_start, mask.dtype.itemsize
-                call_at = with_addresses(
-                    call._replace(mask=tensor_view(mask), mask_itemsize=itemsize, mask_start=start)
-                )
-            output, partial = store.rows.stretch.new_empty(output_shape), store.rows.stretch.new_empty(partial_size)
-            arguments = call_at(
-                batch=_table(spans),
-                query=query.data_ptr(),
-                sink_logits=_address(attention.sink_logits),
-                partial=partial.data_ptr(),
-                output=output.data_ptr(),
-            )
-            attend.run(arguments, torch.get_num_threads() if is_shared else 1)
-            return output if query.dtype == torch.float32 else output.to(query.dtype)
+                slots = to_slots(call._replace(mask=tensor_view(mask), mask_itemsize=itemsize, mask_start=start))
+            slots[_ATTEND_QUERY], slots[_ATTEND_OUTPUT] = query.data_ptr(), output.data_ptr()
+            if splits > 1:
+                partial = new_floats(partial_size)
+                slots[_ATTEND_PARTIAL] = partial.data_ptr()
+            if spans is not None:
+                slots[_ATTEND_SPANS] = spans.table.data_ptr()
+            if attention.sink_logits is not None:
+                slots[_ATTEND_SINK_LOGITS] = attention.sink_logits.data_ptr()
+            attend.run(slots, torch.get_num_threads() if is_shared else 1)
+            return output if is_float32 else output.to(query.dtype)
 
         return run
 
@@ -170,7 +191,7 @@ class NumbaBackend(Backend):
             start=start,
             tokens=tokens,
         )
-        codes.encode.run(to_bytes(call), torch.get_num_threads())
+        codes.encode.run(to_slots(call), torch.get_num_threads())
 
     def score(self, pool: Pool, folded: Tensor) -> Tensor:
         if len(folded) > MOST_QUERIES:  # decoding once for a BLAS product then beats unpacking again
@@ -211,4 +232,4 @@ def _run_products(
         result=result.data_ptr(),
         result_stride=result.stride(0),
     )
-    codes.products.run(to_bytes(call), torch.get_num_threads())
+    codes.products.run(to_slots(call), torch.get_num_threads())

@@ -6,6 +6,7 @@ Nothing here is bounds-checked.
 
 import functools
 import struct
+from array import array
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple, TypeVar, get_args
 
@@ -22,7 +23,6 @@ Longs = Annotated[Any, types.CPointer(types.int64)]
 Floats = Annotated[Any, types.CPointer(types.float32)]
 
 _Record = TypeVar("_Record")
-_ADDRESS = struct.Struct("q")
 
 
 def _is_record(annotation: Any) -> bool:
@@ -54,23 +54,15 @@ def to_bytes(record: NamedTuple) -> Any:
     return _layout(type(record)).pack(*record)
 
 
-@functools.cache
-def _offsets(record: Any) -> dict[str, int]:
+def to_slots(record: NamedTuple) -> "array[int]":
+    """Its bytes as 64-bit integers, which is the quickest form to copy and to put addresses in."""
+    return array("q", to_bytes(record))
+
+
+def slots_of(record: Any, *names: str) -> list[int]:
+    """Where `to_slots` has these pointers. A nested record's pointer is its first field."""
     codes = _codes(record)
-    return {name: struct.calcsize("".join(codes[:nth]) + "0q") for nth, name in enumerate(record._fields)}
-
-
-def with_addresses(record: NamedTuple) -> Callable[..., bytes]:
-    """A quick way to the record's bytes with some pointers replaced. A nested record's pointer is its first field."""
-    original, offsets = to_bytes(record), _offsets(type(record))
-
-    def replaced(**addresses: int) -> bytes:
-        changed = bytearray(original)
-        for name, address in addresses.items():
-            _ADDRESS.pack_into(changed, offsets[name], address)
-        return bytes(changed)
-
-    return replaced
+    return [struct.calcsize("".join(codes[: record._fields.index(name)]) + "0q") // 8 for name in names]
 
 
 def operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:

@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 import threading
+from array import array
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -69,8 +70,8 @@ def compile_cached(compiler: Callable[..., Any], function: Any, variant: str = "
         return compiler(**_OPTIONS)(function)
 
 
-_Progress = ctypes.c_int64 * 2
-_WORKER = ctypes.CFUNCTYPE(None, ctypes.c_char_p, _Progress, ctypes.c_int64)
+_NO_PROGRESS = array("q", [0, 0])  # tasks begun, and tasks done
+_WORKER = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 
 @inlined
@@ -94,14 +95,14 @@ class Kernel:
         self.worker = worker
         self._compiled: _Compiled | None = None
 
-    def run(self, call: bytes, threads: int) -> None:
+    def run(self, call: "array[int]", threads: int) -> None:
         if self._compiled is None:
             self._compiled = _compile(self.worker)
-        compiled, progress = self._compiled, _Progress()
+        progress = _NO_PROGRESS[:]
         if threads > 1 and _team.is_usable:
-            _team.run(compiled.address, call, progress, threads)
+            _team.run(self._compiled.address, call.buffer_info()[0], progress.buffer_info()[0], threads)
         else:
-            compiled.on_this_thread(call, progress, 0)
+            self._compiled.on_this_thread(call.buffer_info()[0], progress.buffer_info()[0], 0)
 
 
 class _Compiled(NamedTuple):
@@ -154,12 +155,11 @@ class _Team:
         self.lock = threading.Lock()  # Numba's fallback threading layer aborts if two threads enter it together
         self.of_thread = threading.local()
 
-    def run(self, worker: int, call: bytes, progress: Any, threads: int) -> None:
+    def run(self, worker: int, call: int, progress: int, threads: int) -> None:
         with self.lock:
             if getattr(self.of_thread, "size", None) != torch.get_num_threads():
                 self._resize(torch.get_num_threads())
-            buffer = (ctypes.c_char * len(call)).from_buffer_copy(call)
-            self.spread(worker, ctypes.addressof(buffer), ctypes.addressof(progress), threads)
+            self.spread(worker, call, progress, threads)
 
     def _resize(self, size: int) -> None:
         if self.spread is None:

@@ -44,7 +44,7 @@ class AttendCall(NamedTuple):
     lanes: int  # queries a task
     query_blocks: int  # tasks that the longest span's queries of one head take
     splits: int
-    partial: Floats  # [batch, query heads, tokens, splits, (peak, total, sums)]
+    partial: Floats  # [batch, query heads, tokens, splits, (peak, total, sums)], with several splits
     output: Floats  # [batch, query heads, tokens, value dim]
 
 
