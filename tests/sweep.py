@@ -9,11 +9,18 @@ from pathlib import Path
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, PreTrainedConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    ContinuousBatchingConfig,
+    DynamicCache,
+    GenerationConfig,
+    PreTrainedConfig,
+)
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from helpers import relative_error, using
-from tq_hf import TurboQuantCache
+from tq_hf import TurboQuantCache, enable
 
 # A value, and the names that configs have for it.
 SMALL = [
@@ -32,14 +39,14 @@ SMALL = [
     (8, "mamba_n_heads"),
     (32, "mamba_d_head mamba_chunk_size"),
     (256, "vocab_size vocab_size_per_layer_input"),
-    (512, "max_position_embeddings n_positions max_target_positions max_seq_len"),
+    (2048, "max_position_embeddings n_positions max_target_positions max_seq_len"),
     (0, "num_kv_shared_layers"),
     (True, "is_decoder"),
 ]
 UNSET = {"head_dim": 32, "num_key_value_heads": 4, "num_experts_per_tok": 2, "n_routed_experts": 4}
 HYBRID = {"attn_layer_indices": [1, 3], "attn_layer_period": 2, "attn_layer_offset": 1, "mamba_d_ssm": 256}
 MOST_PARAMETERS = 60e6
-PROMPT, TOLERANCE = 290, 0.05
+PROMPT, TOLERANCE = 710, 0.05
 
 
 def small_fields(config):
@@ -51,7 +58,9 @@ def small_fields(config):
     if "qk_rope_head_dim" in fields:
         fields.pop("head_dim", None)
     if stored.get("sliding_window"):
-        fields["sliding_window"] = 200
+        fields["sliding_window"] = 450
+    if stored.get("attention_chunk_size"):
+        fields["attention_chunk_size"] = 450
     layers = getattr(config, "num_hidden_layers", None)
     for name, value in stored.items():
         if isinstance(value, list) and len(value) == layers:  # one entry a layer: keep every kind
@@ -69,7 +78,11 @@ def tiny(model_type):
         if AutoModelForCausalLM.from_config(config).num_parameters() > MOST_PARAMETERS:
             raise MemoryError("too large")
     torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    for module in model.modules():
+        if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
+            module.q_norm.weight.data /= 6  # Gemma 4 leaves that to its weights, and random ones magnify any error
+    return model
 
 
 def turn(model, cache, length):
@@ -95,7 +108,7 @@ class NoisyCache(DynamicCache):
 
 
 def is_noise(model, cache, expected):
-    """Small, or else no more than noise of that size causes: a random Gemma 4 magnifies any error."""
+    """Small, or else no more than noise of that size causes."""
     error = relative_error(turn(model, cache, PROMPT), expected)
     return error < TOLERANCE or error < relative_error(turn(model, NoisyCache(config=model.config), PROMPT), expected)
 
@@ -120,7 +133,35 @@ def verdict(model, expected, scratch):
     return right if is_same else "WRONG once loaded"
 
 
-def outcome(model_type, scratch):
+def batching_verdict(model):
+    """Two requests at once, against `generate` with the same cache for each."""
+    prompts, seen = [((torch.arange(length) ** 2 % 97) + 3).tolist() for length in (PROMPT, 40)], []
+    generation = GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=-1)
+    batching = ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=1024, allow_block_sharing=False)
+    try:
+        enabled = enable(model, bits=8)
+    except ValueError:
+        return "batching is refused"
+    with enabled:
+        try:
+            model.init_continuous_batching(generation, batching)
+        except NotImplementedError:
+            return "batching is refused"
+        with model.register_forward_hook(lambda module, inputs, output: seen.append(output.logits[0].float())):
+            results = list(model.generate_batch(prompts, generation, batching, progress_bar=False).values())
+        if len(results) != len(prompts) or any(result.error for result in results):
+            return "CRASHED in a batch"
+        for prompt, result in zip(prompts, results, strict=True):
+            with torch.no_grad():
+                cache = model(torch.tensor([prompt]), use_cache=True).cache
+                for token in result.generated_tokens[:2]:
+                    expected = model(torch.tensor([[token]]), **using(cache)).logits[0, -1]
+            if not min(relative_error(own, expected) for own in torch.cat(seen[-2:])) < 0.01:
+                return "WRONG in a batch"
+    return "batched"
+
+
+def outcome(model_type, scratch, with_batching=False):
     try:
         model = tiny(model_type)
         expected = turn(model, DynamicCache(config=model.config), PROMPT)
@@ -129,7 +170,8 @@ def outcome(model_type, scratch):
     except Exception as error:
         return "no tiny model runs with DynamicCache", error
     try:
-        return verdict(model, expected, scratch), ""
+        alone = verdict(model, expected, scratch)
+        return f"{alone}; {batching_verdict(model)}" if with_batching else alone, ""
     except Exception as error:
         is_ours = "tq_hf" in Path(traceback.extract_tb(error.__traceback__)[-1].filename).parts
         return "refused" if is_ours and isinstance(error, ValueError | NotImplementedError) else "CRASHED", error
@@ -141,8 +183,8 @@ if __name__ == "__main__":
     counts = collections.Counter()
     with tempfile.TemporaryDirectory() as folder:
         for name in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-            result, cause = outcome(name, Path(folder, "cache"))
+            result, cause = outcome(name, Path(folder, "cache"), with_batching=True)
             counts[result] += 1
             print(f"{name:28} {result}  {' '.join(str(cause).split())[:150]}", flush=True)
     print(*(f"{count:4} {result}" for result, count in counts.most_common()), sep="\n")
-    sys.exit(any(result.split()[0].isupper() for result in counts))
+    sys.exit(any("WRONG" in result or "CRASHED" in result for result in counts))

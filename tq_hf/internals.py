@@ -8,7 +8,7 @@ from tq_kernels.selection import select_backend
 from tq_kernels.torch_backend.codes import nearest
 
 from .cache.compat import CACHE_KEYWORD, SUPPORTS_BATCHING, cropped_length
-from .cache.layout import compressible_layers
+from .cache.layout import whole_history_layers
 from .cache.lazy import StandIn, Step, stand_ins
 from .cache.sdpa import AttentionCall
 from .cache.summary import cached_values
@@ -28,7 +28,7 @@ __all__ = [  # noqa: RUF022 (grouped by use)
     "held_bytes",
     "tensors",
     # Baselines that stand where our layers do, and see the queries as they do.
-    "compressible_layers",
+    "whole_history_layers",
     "cropped_length",
     "AttentionCall",
     "StandIn",

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .backend import Backend
 from .calls import Attention, Part, Spans
-from .format import KEYS, PAGE, VALUES, divide_up
+from .format import KEYS, VALUES, divide_up
 from .sdpa import grouped_sdpa
 from .store import Count, Store
 from .tensors import plain_tensors
@@ -40,7 +40,7 @@ class _Sight:
         self.rows, self.attention, self.length = rows, attention, length
         self.counts = store.rows.counts[rows.start : rows.stop, :, None, None, None]
         if length is None:
-            start, stop = 0, min(store.policy.max_length, store.table_width * PAGE + store.tail_slots)
+            start, stop = 0, min(store.policy.max_length, store.most_packed + store.tail_slots)
         else:
             start, stop = max(0, length - attention.lookback), length
         if attention.mask is not None:

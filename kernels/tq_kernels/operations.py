@@ -13,7 +13,8 @@ from . import self_check
 from .backend import FEWEST_FUSED_TOKENS, Appender, Attender, Backend, Packer
 from .calls import Attention, Observed, Part, Spans, most_pages
 from .decoded_attention import attend_decoded
-from .store import EXACT_DTYPES, UNLIMITED, Store
+from .format import PAGE, page_count
+from .store import EXACT_DTYPES, UNLIMITED, Count, Store
 from .tensors import has_unit_stride, plain_tensors, with_unit_stride
 
 
@@ -82,7 +83,23 @@ def _packer(backend: Backend, store: Store, observed: Observed, spans: Spans | N
         _check_device("The spans", spans.table, store)
     if not store.row_count:
         return lambda store, observed, spans: None
-    return backend.packer(store, observed, spans)
+    run = backend.packer(store, observed, spans)
+    if not store.policy.is_ring or page_count(store.tail_slots - store.policy.window) < store.table_width:
+        return run
+
+    def drop_and_run(store: Store, observed: Observed, spans: Spans | None) -> None:
+        _drop_what_a_ring_cannot_hold(store)
+        run(store, observed, spans)
+
+    return drop_and_run
+
+
+def _drop_what_a_ring_cannot_hold(store: Store) -> None:
+    """The oldest tokens of a long step count as packed, and are never coded."""
+    policy = store.policy
+    with plain_tensors(store.device):
+        due = (store.count(Count.LENGTH) - policy.window) // policy.granule * policy.granule
+        store.count(Count.PACKED).clamp_(min=((due + PAGE - 1) // PAGE - store.table_width) * PAGE)
 
 
 def attend(backend: Backend, store: Store, query: Tensor, attention: Attention, spans: Spans | None = None) -> Tensor:
@@ -139,8 +156,8 @@ def _checked_mask(mask: Tensor, start: int, query: Tensor, store: Store, spans: 
     """The mask as [batch, query heads, queries, columns], with its columns contiguous."""
     if start < 0:
         raise ValueError(f"A mask cannot start at position {start}.")
-    if spans is not None:
-        raise ValueError("A ragged batch takes no mask. Use `causal` and `lookback`.")
+    if spans is not None and len(spans.rows) > 1:
+        raise ValueError("A ragged batch of several rows takes no mask. Use `causal` and `lookback`.")
     if mask.dim() != 4 or not (mask.dtype == torch.bool or mask.dtype in EXACT_DTYPES):
         raise ValueError(f"A mask is boolean or additive, with four axes, not {mask.dtype} {tuple(mask.shape)}.")
     _check_device("The mask", mask, store)

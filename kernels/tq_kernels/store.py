@@ -24,6 +24,7 @@ class Policy(NamedTuple):
     stretched: int  # whether channels are stretched and ranked with the queries in mind, or only ranked by energy
     fit_tokens: int  # the basis is fitted on this many of the newest tokens at most
     max_length: int = UNLIMITED
+    is_ring: int = 0  # whether a row's newest pages take the places of its oldest in the page table
 
     def packable(self, length: int) -> int:
         return packable(length, self.window, self.granule)
@@ -44,7 +45,7 @@ class Rows(NamedTuple):
     """The state of each sequence. Keys and values lie side by side along `channels`, the keys first.
 
     counts:         int32   [rows, len(Count)]
-    page_table:     int32   [rows, table width]: which page holds each PAGE tokens
+    page_table:     int32   [rows, table width]: position p is in the page of column p // PAGE % table width
     sink_positions: int32   [rows, sink slots], -1 where a slot is free
     exact:          float   [rows, sink slots + tail slots, heads, channels]; position p is in tail slot p % tail slots
     order:          int16   [rows, heads, channels]: each side's channels by rank
@@ -121,6 +122,11 @@ class Store:
 
     def channels(self, side: int) -> slice:
         return slice(0, self.key_dim) if side == KEYS else slice(self.key_dim, None)
+
+    @property
+    def most_packed(self) -> int:
+        """No position from this one on can be in a page."""
+        return UNLIMITED if self.policy.is_ring and self.table_width else self.table_width * PAGE
 
     @functools.cached_property
     def tail_sides(self) -> list[Tensor]:

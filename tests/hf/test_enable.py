@@ -148,3 +148,19 @@ def test_continuous_batching_is_refused_on_an_older_transformers():
     model = tiny_model()
     with enable(model), pytest.raises(NotImplementedError, match=r"needs transformers 5\.27"):
         model.generate_batch([[1, 2, 3]], max_new_tokens=2)
+
+
+def test_a_peft_model_is_compressed_with_its_adapter():
+    from peft import LoraConfig, get_peft_model
+
+    tokens = torch.randint(1, 128, (1, 300))
+    plain = tiny_model().generate(tokens, max_new_tokens=8)
+    model = get_peft_model(tiny_model(), LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)).eval()
+    expected = model.generate(tokens, max_new_tokens=8)
+    with enable(model, bits=8, prefix_cache=1 << 24):
+        output = model.generate(tokens, max_new_tokens=8, return_dict_in_generate=True)
+        with model.disable_adapter():
+            assert torch.equal(model.generate(tokens, max_new_tokens=8), plain)
+    assert torch.equal(output.sequences, expected)
+    assert not torch.equal(plain, expected)
+    assert packed_tokens(output[CACHE_KEYWORD]) == 128

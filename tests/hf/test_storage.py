@@ -96,7 +96,7 @@ def rewrite(path, change, kind=FORMAT):
 
 
 DAMAGE = {
-    "newer than 4. Upgrade": lambda tensors, header, metadata: metadata.update(version="5"),
+    "newer than 5. Upgrade": lambda tensors, header, metadata: metadata.update(version="6"),
     "not a tq-hf cache file": lambda tensors, header, metadata: metadata.update(format="pt"),
     "0.page_table is .* the other fields call for": lambda tensors, header, _: header["layers"]["0"].update(
         packed=4096

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from helpers import TRITON, relative_error
+from helpers import TRITON, exact_attention, relative_error
 from stores import add, backend_named, held, make_store, ragged, uneven
 from tq_kernels import operations
 from tq_kernels.calls import Attention, Spans
@@ -116,3 +116,16 @@ def test_what_a_kernel_could_not_read_is_refused():
     for message, call in refusals.items():
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba", TRITON])
+def test_a_ring_keeps_its_newest_pages_and_never_codes_those_that_it_cannot_hold(backend):
+    plain = make_store(backend, pages=2, tail=600, head_bits=(8,), window=8)
+    store = Store(plain.pool, plain.rows, plain.policy._replace(is_ring=1))
+    (keys, values), query = uneven(2, 1, 1, 660, 32), torch.randn(1, 2, 1, 32, device=store.device)
+    for part in (slice(530), slice(530, None)):  # four pages are due at once, and then a fifth
+        add(backend, store, keys[:, :, part], values[:, :, part])
+    own = [operations.read(backend_named(backend), store, side, 384, 660) for side in (0, 1)]
+    assert 0 < relative_error(own[0], keys[:, :, 384:]) < 0.03
+    output = operations.attend(backend_named(backend), store, query, Attention(0.2, lookback=260))
+    assert relative_error(output, exact_attention(query, *(side[:, :, -260:] for side in own), scale=0.2)) < 3e-3

@@ -7,6 +7,7 @@ import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 import scenarios
+import sweep
 from families import tiny_family
 from helpers import llama_config, tiny_model, using
 from tq_hf import TurboQuantCache, enable
@@ -136,14 +137,70 @@ def test_cancelled_and_overlong_requests_leave_every_page_free(model):
 
 def test_what_is_not_supported_is_refused_before_any_work(model):
     for options, batching in [
-        ({"skip_layers": [0]}, {}),
+        ({"max_cache_len": 1000}, {}),
         ({}, {"cpu_offload_space": 1.0}),
         ({}, {"use_async_batching": True}),
     ]:
         with pytest.raises(NotImplementedError, match="Continuous batching with a compressed cache"):
             batched(model, prompts(), options, **batching)
-    with pytest.raises(NotImplementedError, match="full attention in every layer"):
-        batched(tiny_family("gemma3"), prompts(), {})
+
+
+@pytest.mark.parametrize(
+    ("model_type", "reason"),
+    [
+        ("qwen3_next", "linear_attention layers"),
+        ("deepseek_v3", "latent attention"),
+        ("doge", "straight to SDPA"),
+        ("diffllama", "straight to SDPA"),
+        ("jetmoe", "straight to SDPA"),
+    ],
+)
+def test_a_model_that_cannot_be_batched_is_refused_before_any_work(model_type, reason):
+    model = sweep.tiny(model_type)
+    with enable(model), pytest.raises(NotImplementedError, match=reason):
+        model.init_continuous_batching()
+
+
+@pytest.mark.parametrize(
+    ("family", "window", "options"),
+    [
+        ("mistral", 450, {}),
+        ("mistral", 450, {"recipe": "paper"}),
+        ("gemma2", 600, {}),
+        ("gemma3", 450, {}),
+        ("gemma3", 450, {"skip_layers": [0]}),
+        ("gpt-oss", 16, {}),
+        ("gpt-oss", 16, {"skip_layers": [1]}),
+        ("llama", None, {"skip_layers": [0]}),
+    ],
+    ids=str,
+)
+def test_sliding_and_skipped_layers_give_what_generate_gives(family, window, options):
+    model, options = tiny_family(family, sliding_window=window, max_position_embeddings=2048), options | {"bits": 3}
+    inputs, long = prompts((1, 185, 440, 820)), prompts((1500,))
+
+    def expected(tokens, **generation):
+        with enable(model):  # which gives Gemma 2 and gpt-oss the fused kernel
+            return alone(model, tokens, options, **generation)
+
+    assert batched(model, inputs, options) == list(map(expected, inputs))
+    assert batched(model, long, options, max_batch_tokens=700) == [expected(long[0], prefill_chunk_size=700)]
+
+
+def test_forks_of_a_request_each_get_its_ring():
+    model, (tokens,) = tiny_family("gemma3", sliding_window=450, max_position_embeddings=2048), prompts((820,))
+    sampling = {"do_sample": True, "top_k": 1, "num_return_sequences": 2}
+    expected = alone(model, tokens, {"bits": 8}, prefill_chunk_size=819)
+    assert batched(model, [tokens], {"bits": 8}, sampling, allow_block_sharing=True) == [expected] * 2
+
+
+@pytest.mark.parametrize("family", ["mistral", "gemma3"])
+def test_the_gpus_sizing_probe_runs_on_rings(family):
+    model = tiny_family(family, sliding_window=450, max_position_embeddings=2048)
+    sizes = {"lengths": (700, 7), "new_tokens": 5, "max_batch_tokens": 512}
+    with scenarios.sizing_probe():
+        probed = scenarios.served(model, **sizes)
+    assert probed == scenarios.served(model, **sizes)
 
 
 def test_the_same_memory_holds_three_times_the_4k_requests():

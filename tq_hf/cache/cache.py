@@ -1,5 +1,6 @@
 """The public cache."""
 
+import contextlib
 import dataclasses
 import os
 import warnings
@@ -26,6 +27,7 @@ from .compat import cropped_length
 from .fixed import FixedLayer, can_wait
 from .layer import PackedLayer, chosen_rows
 from .layout import build_layers, checked_skips
+from .savings import savings
 from .settings import Settings
 from .summary import Summary, cached_values, summarize
 
@@ -45,6 +47,9 @@ class TurboQuantCache(DynamicCache):
         max_cache_len: a fixed size in tokens, as in StaticCache: allocated once, compilable, reusable after `reset`.
         profile: a Profile or its file. Heads then get different widths, and `bits` is the ceiling on their average.
     """
+
+    _config = None
+    _has_exact_windows = False
 
     def __init__(
         self,
@@ -68,7 +73,7 @@ class TurboQuantCache(DynamicCache):
         require_backend(backend)
         if max_cache_len is not None:
             max_cache_len = require_integer("max_cache_len", max_cache_len, 1, MAX_TOKENS)
-        _require_decoder(config)
+        require_decoder(config)
         super().__init__(config=config)
         text_config = config.get_text_config(decoder=True)
         self.metadata: dict[str, str] = {}
@@ -77,21 +82,35 @@ class TurboQuantCache(DynamicCache):
         self._image_layers = tuple(getattr(text_config, "cross_attention_layers", None) or ())
         self._skipped = checked_skips(skip_layers, len(self.layers))
         self._profile = None if profile is None else _checked_profile(profile, config, options)
-        if self._profile is not None:
-            allocation = allocation_of(self._profile, options.ceilings.bits, tuple(self._skipped))
-            options = dataclasses.replace(options, allocation=allocation)
         self._settings = Settings(options, backend, text_config._attn_implementation == "flex_attention")
+        self._config: PreTrainedConfig | None = config
         self._max_cache_len = max_cache_len
         self._latest_layer = len(self.layers) - 1
-        self.layers: list[Any] = build_layers(self.layers, config, self._settings, self._skipped, max_cache_len)
+        self._build_layers(config, exact_windows=False)
         if not self._packed_layers():
             warnings.warn(
                 "TurboQuantCache will compress nothing: every layer of this model is skipped, recurrent, or has a "
-                "sliding window shorter than a quarter of its context.",
+                "sliding window too short to gain.",
                 stacklevel=2,
             )
         elif (dim := self._model_shape["head_dim"]) and not hasattr(text_config, "kv_lora_rank"):
             options.recipe.codecs(options.ceilings, dim, dim)  # a ceiling that cannot be met fails here, and not later
+
+    def _build_layers(self, config: PreTrainedConfig, *, exact_windows: bool) -> None:
+        self._has_exact_windows = exact_windows
+        self.layers: list[Any] = build_layers(
+            config, self._settings, self._skipped, self._max_cache_len, exact_windows=exact_windows
+        )
+        if self._profile is not None:
+            options, layers = self._settings.options, self._packed_layers()
+            groups = tuple(
+                tuple(own.index for own in layers if (own.history is None) == keeps) for keeps in (True, False)
+            )
+            allocation = allocation_of(self._profile, options.ceilings.bits, groups)
+            self._settings.options = dataclasses.replace(options, allocation=allocation)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_config": None}  # its class may not exist in another process
 
     def _packed_layers(self) -> list[PackedLayer]:
         return [layer for layer in self.layers if isinstance(layer, PackedLayer)]
@@ -125,9 +144,19 @@ class TurboQuantCache(DynamicCache):
         if not layers:
             self._require_room(tokens)
         elif can_wait(layers[0].store.rows.counts if layers[0].store else None):
+            if self._is_all_rings() and layers[0].is_out_of_room(tokens):
+                self._lengthen_rings(layers[0].lengths()[0] + tokens)
             length_bound = layers[0].expect(tokens)
             for layer in layers if layers[0].policy.packable(length_bound) else ():
                 layer.ask_for_fit()
+
+    def _is_all_rings(self) -> bool:
+        """Like a StaticCache whose layers all slide, such a cache can go past max_cache_len."""
+        return all(isinstance(layer, FixedLayer) and layer.history is not None for layer in self.layers)
+
+    def _lengthen_rings(self, length: int) -> None:
+        for layer in self.layers:
+            layer.lengthen(max(length, 2 * layer.max_cache_len))  # seldom, since a graph is compiled for each size
 
     def _require_room(self, tokens: int) -> None:
         """Before any layer has taken the tokens."""
@@ -146,7 +175,9 @@ class TurboQuantCache(DynamicCache):
                 uncompressed.reset(layer)
 
     def crop(self, tokens_to_remove: int) -> None:
-        # Those that may refuse go first, and they all refuse alike, so a refusal leaves every layer as it was.
+        for layer in self._packed_layers():
+            layer.require_croppable(tokens_to_remove)
+        # Others that may refuse go first, and they all refuse alike, so a refusal leaves every layer as it was.
         for layer in sorted(self.layers, key=uncompressed.may_refuse_a_crop, reverse=True):
             if type(layer) not in (StaticLayer, StaticSlidingWindowLayer):
                 layer.crop(tokens_to_remove)
@@ -194,9 +225,20 @@ class TurboQuantCache(DynamicCache):
     def describe(self) -> Summary:
         """A printable table, a line a layer: how attention last ran, the back end, code widths and bytes.
 
-        Its `rows` attribute has the same as data.
+        Its `rows` attribute has the same as data. The lines below it say what the cache will save at a few lengths.
         """
-        return summarize(self.layers, self._settings.options.allocation, self.nbytes, self.bits_per_value)
+        allocation, savings = self._settings.options.allocation, self._savings()
+        return summarize(
+            self.layers, allocation, nbytes=self.nbytes, bits_per_value=self.bits_per_value, savings=savings
+        )
+
+    def _savings(self) -> list[str]:
+        shapes, config = list(map(estimating.shape_of, self.layers)), self._config
+        if not any(map(any, shapes)) and config is not None:
+            with contextlib.suppress(ValueError):  # the rest of a description is still of use
+                shapes = estimating.shapes_of_model(config)
+        longest = self._max_cache_len or (None if config is None else context_length(config))
+        return savings(self.layers, shapes, self._skipped, longest) if any(map(any, shapes)) else []
 
     @classmethod
     def estimate(
@@ -216,8 +258,8 @@ class TurboQuantCache(DynamicCache):
         cache = cls(config, **options)
         tokens = require_integer("tokens", tokens, 1, cache._max_cache_len or MAX_TOKENS)
         batch_size = require_integer("batch_size", batch_size, 1)
-        estimating.fill_on_meta_device(cache.layers, config, tokens=tokens, batch_size=batch_size, dtype=dtype)
-        return cache.nbytes
+        shapes = estimating.shapes_of_model(config, dtype)
+        return cache.nbytes + estimating.cache_bytes(cache.layers, shapes, tokens=tokens, rows=batch_size)
 
     def to(self, device: str | torch.device) -> "TurboQuantCache":
         """Move the cache, as to park a conversation in host memory, and return it."""
@@ -242,6 +284,7 @@ class TurboQuantCache(DynamicCache):
         header = {
             "options": self._settings.options.arguments() | {"max_cache_len": self._max_cache_len},
             "skip_layers": self._skipped,
+            "exact_windows": self._has_exact_windows,
             "model": self._model_shape,
             "rotary": self._rotary_settings,
             "shard": self._shard(),
@@ -283,6 +326,10 @@ class TurboQuantCache(DynamicCache):
             cache = cls(
                 config, **header["options"], skip_layers=header["skip_layers"], profile=profile, backend=backend
             )
+            if header.get("exact_windows", True):
+                cache._build_layers(config, exact_windows=True)
+            if cache._is_all_rings() and (length := loading.length_in(file)) > cache.layers[0].max_cache_len:
+                cache._lengthen_rings(length)
             loading.restore(file, cache.layers)
             if (options := cache._settings.options).allocation is not None:
                 plans = {layer.index: layer.store.plan for layer in cache._packed_layers() if layer.store}
@@ -308,7 +355,7 @@ def _require_sensible_size(max_cache_len: int | None, config: PreTrainedConfig) 
         require_integer("Its max_cache_len", max_cache_len, 1, max(1 << 20, 8 * (context_length(config) or 0)))
 
 
-def _require_decoder(config: PreTrainedConfig) -> None:
+def require_decoder(config: PreTrainedConfig) -> None:
     if not isinstance(config, PreTrainedConfig):
         raise TypeError(f"TurboQuantCache takes the model's config (model.config), not a {type(config).__name__}.")
     if getattr(config, "is_encoder_decoder", False):

@@ -43,6 +43,16 @@ def return_tail(store: Store, longer: Store, rows: slice = slice(None)) -> None:
         store.rows.exact[rows] = _exact_with_tail(longer, store.tail_slots, rows)
 
 
+def with_own_counts(rows: Rows) -> Rows:
+    return rows._replace(counts=rows.counts.clone(), sink_positions=rows.sink_positions.clone())
+
+
+def with_own_pages(store: Store) -> Store:
+    """It keeps its packed tokens, whatever is packed into the store."""
+    with plain_tensors(store.device):
+        return Store(Pool(store.pool.codebook, store.pool.pages.clone()), with_own_counts(store.rows), store.policy)
+
+
 def with_tail(store: Store, tail_slots: int, tail: range, dtype: torch.dtype | None = None) -> Store:
     """A store with a copy of the sinks and of these positions of the tail.
 
@@ -58,7 +68,7 @@ def with_tail(store: Store, tail_slots: int, tail: range, dtype: torch.dtype | N
             count = min(tail.stop - position, store.tail_slots - source, tail_slots - target)
             exact.narrow(1, sinks + target, count).copy_(rows.exact.narrow(1, sinks + source, count))
             position += count
-        rows = rows._replace(counts=rows.counts.clone(), sink_positions=rows.sink_positions.clone(), exact=exact)
+        rows = with_own_counts(rows)._replace(exact=exact)
     return Store(store.pool, rows, store.policy)
 
 
@@ -109,5 +119,6 @@ def crop(store: Store, *, length: int, packed: int, kept: int) -> None:
         # A row with a free sink slot has only padding left in its pages, so it can be fitted afresh.
         store.count(Count.FITTED).mul_(store.count(Count.SINKS) == store.sink_slots)
         if kept % PAGE:  # a dropped NaN must not linger
+            pages = rows.page_table[:, kept // PAGE % store.table_width].long()
             for block in range(len(store.plan.blocks)):
-                store.pool.block(block).scales[rows.page_table[:, kept // PAGE].long(), :, kept % PAGE :] = 0
+                store.pool.block(block).scales[pages, :, kept % PAGE :] = 0

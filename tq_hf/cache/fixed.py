@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tq_kernels import registered
 from tq_kernels.calls import Observed
-from tq_kernels.format import page_count
+from tq_kernels.format import PAGE, page_count
 from tq_kernels.store import Count, Policy, Store
 
 from . import editing, paging
@@ -39,9 +39,12 @@ class FixedLayer(PackedLayer):
     _counted: tuple[int, int] | None = None  # the length and the packed tokens, unless a graph has run since
     _is_captured = False  # by a CUDA graph of the user's own, whose replays leave no trace on the host
     _has_overflowed = False
+    _oldest = 0  # as of the latest crop
 
-    def __init__(self, settings: Settings, index: int, sliding_size: int | None, max_cache_len: int) -> None:
-        super().__init__(settings, index, sliding_size)
+    def __init__(
+        self, settings: Settings, index: int, sliding_size: int | None, max_cache_len: int, *, releases: bool = False
+    ) -> None:
+        super().__init__(settings, index, sliding_size, releases=releases and (sliding_size or 0) <= max_cache_len)
         self.max_cache_len = max_cache_len
         self._length_bound = 0
 
@@ -57,6 +60,33 @@ class FixedLayer(PackedLayer):
             self._counted, self._length_bound = (counts[Count.LENGTH], counts[Count.PACKED]), counts[Count.LENGTH]
             self._has_overflowed = bool(counts[Count.OVERFLOWED])
         return self._counted
+
+    def oldest(self) -> int:
+        if self.history is None:
+            return 0
+        return max(self._oldest, (page_count(self.lengths()[1]) - self.ring_pages) * PAGE)
+
+    def extent(self, tokens: int) -> tuple[int, int]:
+        policy = self.policy
+        if self.history is None:
+            return page_count(policy.packable(self.max_cache_len)), tail_slots(policy)
+        return self.ring_pages, tail_slots(policy)
+
+    def store_to_outlast_packing(self) -> Store:
+        assert self.store is not None
+        return editing.with_own_pages(self.store)
+
+    def lengthen(self, max_cache_len: int) -> None:
+        """A ring has room for any length, so only its mask gets longer."""
+        self.pack_unseen()
+        self.max_cache_len = max_cache_len
+        if self.store is not None:
+            self.store = self.own_store = Store(self.store.pool, self.store.rows, self.policy)
+            registered.mark_static(self.store)
+
+    def is_out_of_room(self, tokens: int) -> bool:
+        """Waits for the device only near the end."""
+        return self._length_bound + tokens > self.max_cache_len and self.lengths()[0] + tokens > self.max_cache_len
 
     def require_room(self, tokens: int) -> None:
         held, _ = self.lengths()
@@ -79,15 +109,14 @@ class FixedLayer(PackedLayer):
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.max_cache_len, 0
 
-    def adopt(self, store: Store, *, length: int, packed: int, ledger: Ledger | None = None) -> None:
+    def adopt(self, store: Store, *, length: int, packed: int, oldest: int = 0, ledger: Ledger | None = None) -> None:
         policy = self.policy
         store = editing.with_tail(Store(store.pool, store.rows, policy), tail_slots(policy), range(packed, length))
         self._hold(store)
-        self.ledger, self._counted, self._length_bound = (
-            ledger or paging.ledger_of(store, packed),
-            (length, packed),
-            length,
-        )
+        self._counted, self._length_bound, self._oldest = (length, packed), length, oldest
+        self.ledger = ledger or paging.ledger_of(store, range(self.oldest(), packed))
+        if self.history is not None:  # its columns are the ring's places from now on
+            self.ledger = Ledger(self.ledger.as_ring(self.ring_pages), self.ledger.capacity)
         self._reserve_the_rest(paging.following(store, self.ledger), is_new=True)
         if packed:
             self.ask_for_fit()
@@ -95,8 +124,11 @@ class FixedLayer(PackedLayer):
     def _reserve_the_rest(self, store: Store, is_new: bool = False) -> None:
         """A graph cannot ask for a page. Where the sizes allow it, the buffers stay, and so the graph does."""
         _, packed = self.lengths()
-        self.ledger.release(page_count(packed))
-        store = paging.reserved(store, self.ledger, range(packed, store.policy.packable(self.max_cache_len)))
+        if self.history is None:
+            self.ledger.release_from(page_count(packed))
+            store = paging.reserved(store, self.ledger, range(packed, store.policy.packable(self.max_cache_len)))
+        else:  # every page of a ring will be written again
+            store = paging.reserved(store, self.ledger, range(self.ledger.stop * PAGE))
         if not is_new and store.pool is self.own_store.pool and store.row_count == self.own_store.row_count:
             editing.overwrite_rows(self.own_store, store)
         else:
@@ -146,6 +178,7 @@ class FixedLayer(PackedLayer):
                 self.ask_for_fit()
 
     def _crop(self, store: Store, *, length: int, packed: int, kept: int) -> None:
+        self._oldest = self.oldest()
         editing.crop(store, length=length, packed=packed, kept=kept)
         self._counted, self._length_bound = (kept, min(packed, kept)), kept
         if kept < packed:
@@ -154,12 +187,14 @@ class FixedLayer(PackedLayer):
 
     def _select(self, selection: Store) -> None:
         if selection.row_count < self.own_store.row_count:
-            self.ledger.release(page_count(self.lengths()[1]))
+            if self.history is None:
+                self.ledger.release_from(page_count(self.lengths()[1]))
             selection = paging.compacted(selection, self.ledger)
         self._reserve_the_rest(selection)
 
     def _clear(self) -> None:
         self._counted, self._length_bound, self._has_overflowed = (0, 0), 0, False
+        self._oldest = 0
         self._forget_fit()
         if self.store is not None:
             editing.clear(self.store)

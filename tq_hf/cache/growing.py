@@ -30,16 +30,28 @@ class GrowingLayer(PackedLayer):
     def get_seq_length(self) -> int:
         return self.length
 
-    def _first_visible(self) -> int:
-        return 0 if self.sliding_size is None else max(0, self.length - self.sliding_size + 1)
+    def oldest(self) -> int:
+        return 0 if self.store is None else self.ledger.first * PAGE
+
+    def _first_needed_page(self, length: int) -> int:
+        return 0 if self.history is None else max(0, page_count(self.policy.packable(length)) - self.ring_pages)
+
+    def extent(self, tokens: int) -> tuple[int, int]:
+        packed = self.policy.packable(tokens)
+        return page_count(packed) - self._first_needed_page(tokens), max(1, tokens - packed)
+
+    def store_to_outlast_packing(self) -> Store:
+        assert self.store is not None
+        return self.store  # releasing pages makes a new one
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        start = self._first_visible()
+        start = self.first_visible(self.length)
         return self.length + query_length - start, start
 
-    def adopt(self, store: Store, *, length: int, packed: int, ledger: Ledger | None = None) -> None:
+    def adopt(self, store: Store, *, length: int, packed: int, oldest: int = 0, ledger: Ledger | None = None) -> None:
         self._hold(store)
-        self.length, self.packed, self.ledger = length, packed, ledger or paging.ledger_of(store, packed)
+        self.length, self.packed = length, packed
+        self.ledger = ledger or paging.ledger_of(store, range(oldest, packed))
         if packed:
             self.ask_for_fit()
 
@@ -55,7 +67,7 @@ class GrowingLayer(PackedLayer):
         return max(fewest, int(_SPARE_SHARE * store.pool.pages.nbytes / max(1, slot_bytes)))
 
     def _append(self, keys: Tensor, values: Tensor) -> LayerStep:
-        store, start = self._prepare_for(keys, values), self._first_visible()
+        store, start = self._prepare_for(keys, values), self.first_visible(self.length)
         in_tail, dtype = self.length - self.packed, store.dtype
         if keys.dtype != dtype or values.dtype != dtype:  # as concatenation would
             dtype = torch.promote_types(dtype, torch.promote_types(keys.dtype, values.dtype))
@@ -77,7 +89,9 @@ class GrowingLayer(PackedLayer):
             if observed.query is not None and not self.is_fitted:
                 operations.pack(self.backend, store, observed)
             return
-        store = paging.reserved(store, self.ledger, range(self.packed, due))
+        if not self.record_past:
+            store = self._without_unneeded_pages(store)
+        store = paging.reserved(store, self.ledger, range(max(self.packed, self.oldest()), due))
         operations.pack(self.backend, store, observed)
         tail_slots = max(1, self.length - due)
         if store.tail_slots > tail_slots + min(self._spare_slots(store), PAGE):
@@ -85,10 +99,22 @@ class GrowingLayer(PackedLayer):
         self.store, self.packed = store, due
         self.ask_for_fit()
 
+    def _without_unneeded_pages(self, store: Store) -> Store:
+        if (first := self._first_needed_page(self.length)) <= self.ledger.first:
+            return store
+        self.ledger.release_before(first)
+        return paging.compacted(store, self.ledger)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        super().crop(tokens_to_remove)
+        if self.history is not None and self.record_past and self.store is not None:
+            self._prepare_to_change()
+            self.store = self._without_unneeded_pages(self.store)
+
     def _crop(self, store: Store, *, length: int, packed: int, kept: int) -> None:
         """On a copy of what changes, so that earlier stand-ins keep their tokens."""
         if kept < packed:
-            self.ledger.release(page_count(kept))
+            self.ledger.release_from(page_count(kept))
             store = self._after_release(store)
             self.packed = kept
             self._forget_fit()

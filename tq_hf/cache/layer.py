@@ -13,7 +13,7 @@ from transformers.cache_utils import DynamicLayer
 from tq_kernels import operations
 from tq_kernels.backend import Backend
 from tq_kernels.calls import Observed
-from tq_kernels.format import KEYS, VALUES
+from tq_kernels.format import KEYS, PAGE, VALUES, page_count
 from tq_kernels.selection import backend_for_store, runs_on, select_backend
 from tq_kernels.store import Policy, Store
 from tq_kernels.tensors import send_by_value, sent_to
@@ -25,7 +25,7 @@ from .lazy import stand_ins
 from .ledger import Ledger
 from .loans import Loan
 from .settings import Settings
-from .step import LayerStep
+from .step import CROP_ROOM, LayerStep
 
 _NO_GRADIENTS = (
     "TurboQuantCache holds earlier tokens as constants, so gradients reach only the tokens of the current forward. "
@@ -34,13 +34,15 @@ _NO_GRADIENTS = (
 
 
 class PackedLayer(DynamicLayer):
-    """Holds every token it is given. With a sliding window, attention is shown only those within it.
+    """With a sliding size, attention is shown only the tokens within it. With a `history`, older pages are released.
 
     A step is `update`, attention, then `pack`. A step whose attention never comes is packed by `pack_unseen`.
     """
 
     backend: Backend
     ledger: Ledger
+    history: int | None = None  # how many of the newest tokens it holds at least, if not all
+    record_past = False
     is_fitted = False  # whether every row is known to be
     _fit_report: FitReport | None = None
 
@@ -48,13 +50,14 @@ class PackedLayer(DynamicLayer):
         super().__init_subclass__()
         send_by_value(cls)
 
-    def __init__(
-        self, settings: Settings, index: int, sliding_size: int | None
-    ) -> None:  # DynamicLayer's assigns `keys`
+    def __init__(self, settings: Settings, index: int, sliding_size: int | None, *, releases: bool = False) -> None:
+        """DynamicLayer's is not called, since it assigns `keys`."""
         self.settings = settings
         self.index = index
         self.sliding_size = sliding_size
         self.is_sliding = sliding_size is not None
+        if releases and sliding_size is not None:
+            self.history = sliding_size + CROP_ROOM
         self.store: Store | None = None
         self.path = "unused"
         self.is_unpacked = False  # between `update` and `pack`
@@ -70,8 +73,20 @@ class PackedLayer(DynamicLayer):
         """How many tokens each row has seen, and how many of those are packed."""
 
     @abstractmethod
-    def adopt(self, store: Store, *, length: int, packed: int, ledger: Ledger | None = None) -> None:
+    def oldest(self) -> int:
+        """The first position that is still held."""
+
+    @abstractmethod
+    def extent(self, tokens: int) -> tuple[int, int]:
+        """How many pages and tail slots a row has after a prompt of so many tokens."""
+
+    @abstractmethod
+    def adopt(self, store: Store, *, length: int, packed: int, oldest: int = 0, ledger: Ledger | None = None) -> None:
         """Hold these tokens from now on. The store is no one else's. By default, the ledger is read from its table."""
+
+    @abstractmethod
+    def store_to_outlast_packing(self) -> Store:
+        """With the tokens as they are now, for a step that sees some which are about to be released."""
 
     @abstractmethod
     def needs_packing(self) -> bool: ...
@@ -94,7 +109,29 @@ class PackedLayer(DynamicLayer):
 
     @property
     def policy(self) -> Policy:
-        return self.settings.options.recipe.policy
+        return self.settings.options.recipe.policy._replace(is_ring=int(self.history is not None))
+
+    @property
+    def ring_pages(self) -> int:
+        """So many always hold the packed part of the history. A partly filled page has displaced a whole one."""
+        assert self.history is not None
+        return page_count(self.history - self.policy.window) + (self.policy.granule < PAGE)
+
+    def first_visible(self, length: int) -> int:
+        """To the token that comes after so many."""
+        return 0 if self.sliding_size is None else max(0, length - self.sliding_size + 1)
+
+    def shown(self) -> range:
+        """The positions that `keys` and `values` have, as in DynamicCache."""
+        length, _ = self.lengths()
+        return range(0 if self.history is None else self.first_visible(length), length)
+
+    def fewest_kept(self) -> int:
+        """By a crop."""
+        return self.oldest() + self.sliding_size - 1 if self.sliding_size and self.oldest() else 0
+
+    def activate_past_recording(self, **kwargs: Any) -> None:
+        self.record_past = True
 
     # A step.
 
@@ -237,7 +274,7 @@ class PackedLayer(DynamicLayer):
         if self.store is None:
             return None
         self.take_writes()
-        tokens = operations.read(self.backend, self.store, side, 0, self.lengths()[0])
+        tokens = operations.read(self.backend, self.store, side, self.shown().start, self.shown().stop)
         self._loans = [loan for loan in self._loans if loan.is_open]
         self._loans.append(Loan(tokens, functools.partial(_write_back, weakref.ref(self), side)))
         return tokens
@@ -251,11 +288,12 @@ class PackedLayer(DynamicLayer):
         """Add the tokens again from the first that differs. Packed ones after it are quantized a second time."""
         self.pack_unseen()
         assert self.store is not None
-        sides = [operations.read(self.backend, self.store, own, 0, tokens.shape[2]) for own in (KEYS, VALUES)]
+        start, stop = self.shown().start, self.shown().stop
+        sides = [operations.read(self.backend, self.store, own, start, stop) for own in (KEYS, VALUES)]
         changed = (sides[side] != tokens).any((0, 1, 3)).nonzero()
         if len(changed):
             sides[side], first = tokens, int(changed[0])
-            self._keep_first(first)
+            self._keep_first(start + first)
             self._add(sides[KEYS][:, :, first:], sides[VALUES][:, :, first:])
 
     def _prepare_to_change(self) -> None:
@@ -281,15 +319,27 @@ class PackedLayer(DynamicLayer):
         self._clear()
         self.path, self.had_gradients = "unused", False
 
+    def require_croppable(self, tokens_to_remove: int) -> None:
+        if self.history is not None and int(tokens_to_remove):
+            self.pack_unseen()
+            length, fewest = self.lengths()[0], self.fewest_kept()
+            if cropped_length(length, tokens_to_remove) < fewest:
+                raise RuntimeError(
+                    f"Layer {self.index} has released the tokens behind its sliding window, so a crop can remove at "
+                    f"most {length - fewest}. To go back further, call activate_past_recording() first, on a cache "
+                    "without max_cache_len."
+                )
+
     def crop(self, tokens_to_remove: int) -> None:
         if self.store is not None and int(tokens_to_remove):
             self._prepare_to_change()
+            self.require_croppable(tokens_to_remove)
             self._keep_first(cropped_length(self.lengths()[0], tokens_to_remove))
 
     def _keep_first(self, kept: int) -> None:
         store, (length, packed) = self.store, self.lengths()
         assert store is not None
-        if kept < packed and not store.policy.packable(kept):
+        if kept < packed and not store.policy.packable(kept) and not self.oldest():
             # A fresh cache would have packed nothing yet. The basis and the mean came from tokens that are going.
             keys, values = (operations.read(self.backend, store, side, 0, kept) for side in (KEYS, VALUES))
             self._clear()
@@ -324,7 +374,7 @@ class PackedLayer(DynamicLayer):
             length, packed = self.lengths()
             codebook = self.settings.codebook(self.store.plan, device)
             moved = editing.mapped(self.store, lambda tensor: tensor.to(device), codebook)
-            self.adopt(moved, length=length, packed=packed, ledger=self.ledger)
+            self.adopt(moved, length=length, packed=packed, oldest=self.oldest(), ledger=self.ledger)
 
     def offload(self) -> NoReturn:
         raise NotImplementedError("TurboQuantCache does not offload layers. Lower `bits` to make it smaller.")
@@ -353,16 +403,18 @@ class PackedLayer(DynamicLayer):
         }
         if self.store is not None:
             state["contents"] = (self.store.pool, self.store.rows, self.store.policy, self.lengths())
+            state["oldest_held"] = self.oldest()
         return state | {"store": None, "_latest_step": None, "_loans": [], "_fit_report": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        contents = state.pop("contents", None)
+        contents, oldest = state.pop("contents", None), state.pop("oldest_held", 0)
         if "window" in state:  # its name in earlier pickles
             state["sliding_size"] = state.pop("window")
         self.__dict__.update(state, _earlier_steps=weakref.WeakSet())
         if contents is not None:
             pool, rows, policy, (length, packed) = contents
-            self.adopt(editing.mapped(Store(pool, rows, policy), Tensor.clone), length=length, packed=packed)
+            store = editing.mapped(Store(pool, rows, policy), Tensor.clone)
+            self.adopt(store, length=length, packed=packed, oldest=oldest)
 
 
 def chosen_rows(indices: Any, row_count: int) -> list[int]:

@@ -4,8 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
-from transformers import PreTrainedConfig, StaticCache
+from transformers import DynamicCache, PreTrainedConfig, StaticCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
+
+from tq_kernels.format import PAGE
 
 from ..checks import require_integer
 from .fixed import FixedLayer
@@ -13,17 +15,30 @@ from .growing import GrowingLayer
 from .settings import Settings
 
 
-def compressible_layers(layers: list[Any], text_config: PreTrainedConfig) -> dict[int, int | None]:
-    """Of a DynamicCache's layers, those whose whole history is worth holding compressed, with their sliding windows."""
+def whole_history_layers(layers: list[Any], text_config: PreTrainedConfig) -> dict[int, int | None]:
+    """Of a DynamicCache's layers, those that keep every token, with their sliding sizes.
+
+    A window of a quarter of the context or more has little to release, and a crop can then go back to any length.
+    """
     context = getattr(text_config, "max_position_embeddings", None)
-    # One mask serves all sliding layers, so either all of them keep their whole history or none does.
-    long_windows = context is not None and all(
-        type(layer) is DynamicSlidingWindowLayer and 4 * layer.sliding_window >= context
-        for layer in layers
-        if getattr(layer, "is_sliding", False)
-    )
-    kinds = (DynamicLayer, DynamicSlidingWindowLayer) if long_windows else (DynamicLayer,)
+    has_long_windows = context is not None and _all_windows(layers, at_least=context / 4)
+    kinds = (DynamicLayer, DynamicSlidingWindowLayer) if has_long_windows else (DynamicLayer,)
     return {index: getattr(layer, "sliding_window", None) for index, layer in enumerate(layers) if type(layer) in kinds}
+
+
+def releasing_layers(layers: list[Any], text_config: PreTrainedConfig, window: int) -> dict[int, int]:
+    """The other sliding layers, unless they are too short to gain: the tail and a last page cost nearly as much."""
+    whole = whole_history_layers(layers, text_config)
+    if not _all_windows(layers, at_least=window + 3 * PAGE):
+        return {}
+    sliding = {index: layer for index, layer in enumerate(layers) if getattr(layer, "is_sliding", False)}
+    return {index: layer.sliding_window for index, layer in sliding.items() if index not in whole}
+
+
+def _all_windows(layers: list[Any], at_least: float) -> bool:
+    """One mask serves all sliding layers, so they are all treated alike."""
+    sliding = [layer for layer in layers if getattr(layer, "is_sliding", False)]
+    return all(type(layer) is DynamicSlidingWindowLayer and layer.sliding_window >= at_least for layer in sliding)
 
 
 class SkippedLayer(DynamicLayer):
@@ -54,21 +69,23 @@ def checked_skips(skip_layers: Iterable[int], count: int) -> list[int]:
 
 
 def build_layers(
-    dynamic_layers: list[Any],
-    config: PreTrainedConfig,
-    settings: Settings,
-    skipped: list[int],
-    max_cache_len: int | None,
+    config: PreTrainedConfig, settings: Settings, skipped: list[int], max_cache_len: int | None, *, exact_windows: bool
 ) -> list[Any]:
-    layers = list(dynamic_layers) if max_cache_len is None else StaticCache(config, max_cache_len).layers
-    for index, sliding_size in compressible_layers(dynamic_layers, config.get_text_config(decoder=True)).items():
-        if max_cache_len is None:
-            layers[index] = (
-                SkippedLayer(sliding_size) if index in skipped else GrowingLayer(settings, index, sliding_size)
-            )
-        elif index in skipped:
+    """`exact_windows` leaves the releasing layers as transformers' own, as older files have them."""
+    dynamic, text_config = DynamicCache(config=config).layers, config.get_text_config(decoder=True)
+    releasing = releasing_layers(dynamic, text_config, settings.options.recipe.window)
+    if exact_windows or releasing.keys() <= set(skipped):
+        releasing = {}
+    layers = dynamic if max_cache_len is None else StaticCache(config, max_cache_len).layers
+    for index, size in (whole_history_layers(dynamic, text_config) | releasing).items():
+        releases = index in releasing
+        if index not in skipped and max_cache_len is None:
+            layers[index] = GrowingLayer(settings, index, size, releases=releases)
+        elif index not in skipped and max_cache_len is not None:
+            layers[index] = FixedLayer(settings, index, size, max_cache_len, releases=releases)
+        elif max_cache_len is not None:  # its mask must be that of the packed layers
             layers[index] = StaticLayer(max_cache_len)
-            layers[index].is_sliding = sliding_size is not None
-        else:
-            layers[index] = FixedLayer(settings, index, sliding_size, max_cache_len)
-    return layers
+            layers[index].is_sliding = size is not None
+        elif not releases:
+            layers[index] = SkippedLayer(size)
+    return list(layers)

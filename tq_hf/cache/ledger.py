@@ -9,34 +9,48 @@ class Ledger:
     """Rows may hold the same page. One that is about to be written first gets a single holder.
 
     table:    int32 [rows, columns], the page for each PAGE tokens of each row
+    first:    the number of the table's first column; a sliding layer has released those before it
     capacity: how many pages the pool has. Those that the table does not name are free.
     """
 
-    def __init__(self, table: np.ndarray, capacity: int) -> None:
-        self.table, self.capacity = table, capacity
-        self._first_unshared = table.shape[1]  # from this column on, every page is known to have one holder
+    def __init__(self, table: np.ndarray, capacity: int, first: int = 0) -> None:
+        self.table, self.capacity, self.first = table, capacity, first
+        self._first_unshared = self.stop  # from this column on, every page is known to have one holder
+
+    @property
+    def stop(self) -> int:
+        return self.first + self.table.shape[1]
 
     def holders(self) -> np.ndarray:
-        return np.bincount(self.table.ravel(), minlength=self.capacity)
+        return np.bincount(self.table[self.table >= 0], minlength=self.capacity)
+
+    def as_ring(self, width: int) -> np.ndarray:
+        """The table as the kernels read it: column c lies at c % width. Places with no page have -1."""
+        ring = np.full((len(self.table), width), -1, np.int32)
+        ring[:, np.arange(self.first, self.stop) % max(1, width)] = self.table
+        return ring
 
     def fork(self, chosen: list[int]) -> None:
         """The new rows hold what these held."""
         self.table = self.table[chosen]
         if len(set(chosen)) < len(chosen):
-            self._first_unshared = self.table.shape[1]
+            self._first_unshared = self.stop
 
-    def release(self, first_column: int) -> None:
-        self.table = self.table[:, :first_column]
-        self._first_unshared = min(self._first_unshared, first_column)
+    def release_from(self, column: int) -> None:
+        self.table = self.table[:, : column - self.first]
+        self._first_unshared = min(self._first_unshared, column)
+
+    def release_before(self, column: int) -> None:
+        self.table, self.first = self.table[:, column - self.first :], column
 
     def is_reserved(self, columns: range) -> bool:
-        return not columns or (self._first_unshared <= columns.start and columns.stop <= self.table.shape[1])
+        return not columns or (self._first_unshared <= columns.start and columns.stop <= self.stop)
 
     def reserve(self, columns: range) -> tuple[list[int], list[int]]:
         """Give each row its own page in the table's last columns. Returns the pages to copy, and where to."""
-        rows, width = self.table.shape
-        table = np.pad(self.table, ((0, 0), (0, max(0, columns.stop - width))), constant_values=-1)
-        pages = table[:, columns.start :].T.ravel()  # column by column
+        table = np.pad(self.table, ((0, 0), (0, max(0, columns.stop - self.stop))), constant_values=-1)
+        reserved = table[:, columns.start - self.first :].T  # a view, column by column
+        pages = reserved.flatten()
         has_own = np.zeros(len(pages), bool)
         has_own[np.unique(pages, return_index=True)[1]] = True  # a page stays with its first holder
         lacking = np.flatnonzero(~has_own | (pages < 0))
@@ -45,7 +59,7 @@ class Ledger:
         self.capacity = grown_capacity(self.capacity, int(held.sum()) + len(lacking))
         free = np.flatnonzero(~np.pad(held, (0, self.capacity - len(held))))[: len(lacking)]
         sources, pages[lacking] = pages[lacking], free
-        table[:, columns.start :] = pages.reshape(table.shape[1] - columns.start, rows).T
+        reserved[:] = pages.reshape(reserved.shape)
         self.table, self._first_unshared = table, min(self._first_unshared, columns.start)
         return sources[sources >= 0].tolist(), free[sources >= 0].tolist()
 

@@ -47,17 +47,21 @@ def restore(file: OpenFile, layers: list[Any]) -> None:
             _restore_exact(file, name, entry, layer)
         if "started" in entry:
             _restore_recurrent(file, name, entry, layer)
-    _restore_recurrent_lengths(list(entries.values()), layers)
+    _restore_recurrent_lengths(list(entries.values()), layers, length_in(file))
 
 
-def _restore_recurrent_lengths(entries: list[dict[str, Any]], layers: list[Any]) -> None:
+def length_in(file: OpenFile) -> int:
     """Transformers 5.17 does not count a recurrent layer's tokens, so a file may know them only from other layers."""
-    counting = [layer for layer in layers if hasattr(layer, "cumulative_length_linear")]
     length = 0
-    for entry in entries:
+    for entry in file.header["layers"].values():
         length = max(
             length, entry.get("seen", 0), entry.get("length", 0), entry.get("packed", 0) + entry.get("recent", 0)
         )
+    return length
+
+
+def _restore_recurrent_lengths(entries: list[dict[str, Any]], layers: list[Any], length: int) -> None:
+    counting = [layer for layer in layers if hasattr(layer, "cumulative_length_linear")]
     if counting and not length and any(any(entry.get("started", ())) for entry in entries):
         raise ValueError("it does not say how many tokens its recurrent layers have seen. Prefill the cache again.")
     for layer in counting:
@@ -70,6 +74,8 @@ def _restore_packed(
     packed, recent = (
         require_integer(f"{name}'s {field}", entry[field], 0, MAX_TOKENS) for field in ("packed", "recent")
     )
+    most_released = 0 if layer.history is None else min(packed, layer.first_visible(packed + recent))
+    oldest = require_integer(f"{name}'s oldest", entry.get("oldest", 0), 0, most_released) // PAGE * PAGE
     policy, sink_slots = layer.policy, layer.settings.options.recipe.sinks
     stored = [read_codec(file, number, centred=policy.granule == PAGE) for number in entry["codecs"]]
     codecs = [codec for codec, _ in stored]
@@ -79,13 +85,14 @@ def _restore_packed(
         plan = _plan(entry, codecs, siblings)
     codebook = layer.settings.codebook(plan, torch.empty(0, device=file.device).device, dict(stored))
     read = _read_version_1 if file.version == 1 else _read_contents
-    contents = read(file, name, codebook, packed=packed, recent=recent, sink_slots=sink_slots)
+    contents = read(file, name, codebook, packed=packed - oldest, recent=recent, sink_slots=sink_slots)
     _check(name, contents, key_dim=plan.codec(KEYS).dim, packed=packed)
     if policy.packable(packed + recent) > packed or packed + recent > policy.max_length:
         raise ValueError(f"{name} holds {packed} packed and {recent} recent tokens, which contradicts its options.")
 
     tail_slots, dtype = max(1, recent), contents.tail.dtype
-    rows = Rows.empty(plan, contents.page_table, sink_slots=sink_slots, tail_slots=tail_slots, dtype=dtype)
+    table = contents.page_table.roll(oldest // PAGE, 1)
+    rows = Rows.empty(plan, table, sink_slots=sink_slots, tail_slots=tail_slots, dtype=dtype)
     store = Store(Pool(codebook, contents.pages), rows, policy)
     rows.exact[:, :sink_slots] = contents.sinks
     rows.exact[:, store.tail_slot(torch.arange(packed, packed + recent, device=file.device))] = contents.tail
@@ -95,7 +102,7 @@ def _restore_packed(
     store.count(Count.PACKED).fill_(packed)
     store.count(Count.SINKS).copy_((contents.sink_positions >= 0).sum(1))
     store.count(Count.FITTED).copy_(contents.fitted)
-    layer.adopt(store, length=packed + recent, packed=packed)
+    layer.adopt(store, length=packed + recent, packed=packed, oldest=oldest)
 
 
 def _plan(entry: dict[str, Any], codecs: list[Codec], siblings: list[dict[str, Any]]) -> Plan:

@@ -1,4 +1,4 @@
-"""Carrying out a ledger's decisions in a store. The store that is passed in keeps its own table."""
+"""Carrying out a ledger's decisions in a store. The store that is passed in keeps its own table and counts."""
 
 import numpy as np
 import torch
@@ -8,20 +8,28 @@ from tq_kernels.pool import Pool
 from tq_kernels.store import Store
 from tq_kernels.tensors import plain_tensors, sent_to
 
+from . import editing
 from .ledger import Ledger
 
 
-def ledger_of(store: Store, packed: int) -> Ledger:
-    """Of the pages that hold its first `packed` tokens."""
-    table = store.rows.page_table[:, : page_count(packed)]
-    return Ledger(
-        table.cpu().numpy().copy() if table.numel() else np.empty(table.shape, np.int32), len(store.pool.pages)
-    )
+def _columns(positions: range) -> range:
+    return range(positions.start // PAGE, page_count(positions.stop) if positions else 0)
+
+
+def pages_of(store: Store, positions: range) -> np.ndarray:
+    """int32 [rows, pages]: those that hold these packed positions."""
+    if not positions or not store.row_count:
+        return np.empty((store.row_count, len(_columns(positions))), np.int32)
+    return store.rows.page_table.cpu().numpy().take(_columns(positions), axis=1, mode="wrap")
+
+
+def ledger_of(store: Store, positions: range) -> Ledger:
+    return Ledger(pages_of(store, positions), len(store.pool.pages), first=positions.start // PAGE)
 
 
 def reserved(store: Store, ledger: Ledger, positions: range) -> Store:
     """A store in which each row can pack these positions, the last that it has pages for."""
-    columns = range(positions.start // PAGE, page_count(positions.stop)) if positions else range(0)
+    columns = _columns(positions)
     if ledger.is_reserved(columns):
         return store
     sources, targets = ledger.reserve(columns)
@@ -42,5 +50,6 @@ def compacted(store: Store, ledger: Ledger) -> Store:
 
 def following(store: Store, ledger: Ledger, pool: Pool | None = None) -> Store:
     with plain_tensors(store.device):
-        table = sent_to(store.device, np.ascontiguousarray(ledger.table), torch.int32)
-    return Store(pool or store.pool, store.rows._replace(page_table=table), store.policy)
+        table = sent_to(store.device, ledger.as_ring(ledger.table.shape[1]), torch.int32)
+        rows = editing.with_own_counts(store.rows)._replace(page_table=table)
+    return Store(pool or store.pool, rows, store.policy)

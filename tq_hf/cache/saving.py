@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin
 
-from tq_kernels.format import page_count
 from tq_kernels.store import Count
 
 from ..files.codecs import CodecWriter
 from ..files.container import FilePath, Format
 from .layer import PackedLayer
+from .paging import pages_of
 
-FORMAT = Format("tq-hf cache", version=4, first_fully_checked=4)
+FORMAT = Format("tq-hf cache", version=5, first_fully_checked=4)
 _KINDS = {
     "packed": ("GrowingLayer", "FixedLayer"),
     "full": ("DynamicLayer", "SkippedLayer", "StaticLayer"),
@@ -81,9 +81,9 @@ def _packed_fields(layer: PackedLayer, codecs: CodecWriter) -> Fields:
     if layer.store is None:
         return {}, {}
     store, rows, (length, packed) = layer.store, layer.store.rows, layer.lengths()
-    entry = {"packed": packed, "recent": length - packed}
+    entry = {"oldest": layer.oldest(), "packed": packed, "recent": length - packed}
     entry_codecs = {"codecs": codecs.numbers(store.pool.codebook), "blocks": store.plan.blocks}
-    held, page_table = rows.page_table[:, : page_count(packed)].cpu().unique(return_inverse=True)
+    held, page_table = torch.from_numpy(pages_of(store, range(layer.oldest(), packed))).unique(return_inverse=True)
     return entry | entry_codecs, {
         "pages": store.pool.pages[held.long()].cpu(),
         "page_table": page_table.int(),

@@ -12,6 +12,7 @@ from tq_kernels.store import UNLIMITED, Store
 
 from .sdpa import AttentionCall
 
+CROP_ROOM = 64  # tokens that a sliding layer holds behind its window, so that drafts can be taken back
 _SLOW = (
     "TurboQuantCache is decoding each layer for attention, which is right and stays small, but is slow. "
     "The fused kernel needs attn_implementation='sdpa' (or tq_hf.enable, for Gemma 2 and gpt-oss), a model that "
@@ -116,5 +117,8 @@ class LayerStep:
     def close(self, observed: Observed) -> None:
         if self.is_open:
             self.is_open = False
+            # Layers that share this one's tokens attend to them as they are then held, if they still are.
+            sees_released = self.new_tokens > CROP_ROOM and self.layer.history is not None
+            outlasting = self.layer.store_to_outlast_packing() if sees_released else None
             self.layer.pack(observed)
-            self.store = self.layer.store  # layers that share this one's tokens attend to them as they are now held
+            self.store = outlasting or self.layer.store

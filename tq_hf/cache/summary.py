@@ -41,12 +41,14 @@ def _held_tokens(layer: Any) -> int | None:
 
 def cached_values(layer: Any) -> int:
     if isinstance(layer, PackedLayer):
-        return 0 if layer.store is None else layer.lengths()[0] * layer.store.rows.order.numel()
+        return 0 if layer.store is None else len(layer.shown()) * layer.store.rows.order.numel()
     tokens = _held_tokens(layer)
     return sum(side[:, :, :tokens].numel() for side in (layer.keys, layer.values)) if tokens else 0
 
 
-def summarize(layers: list[Any], allocation: Allocation | None, nbytes: int, bits_per_value: float) -> Summary:
+def summarize(
+    layers: list[Any], allocation: Allocation | None, *, nbytes: int, bits_per_value: float, savings: list[str]
+) -> Summary:
     tiers = {} if allocation is None else allocation.heads_by_layer
     rows = tuple(_summarize_layer(index, layer, tiers.get(index, ())) for index, layer in enumerate(layers))
     code_titles = ["key codes", "value codes"] if allocation is None else ["tiers"]
@@ -61,7 +63,7 @@ def summarize(layers: list[Any], allocation: Allocation | None, nbytes: int, bit
     for tier, (keys, values) in enumerate(allocation.tiers if allocation else ()):
         lines.append(f"tier {tier}: keys {_codes(keys)}, values {_codes(values)}")
     lines.append(f"{nbytes:,} bytes with the shared rotations, {bits_per_value:.2f} bits a value")
-    summary = Summary("\n".join(lines))
+    summary = Summary("\n".join(lines + savings))
     summary.rows = rows
     return summary
 
@@ -94,7 +96,7 @@ def _summarize_layer(index: int, layer: Any, tiers: tuple[int, ...]) -> LayerSum
     return blank._replace(
         attention=layer.path,
         backend=layer.backend.name,
-        packed=packed,
+        packed=packed - layer.oldest(),
         exact=length - packed,
         key_codes=tuple(map(_codes, store.plan.head_codecs(KEYS))),
         value_codes=tuple(map(_codes, store.plan.head_codecs(VALUES))),

@@ -109,6 +109,16 @@ def _spend(harm: np.ndarray, bits: np.ndarray, budget: float) -> np.ndarray | No
         tier_of[head] = tier
 
 
+def _spend_by_group(harm: np.ndarray, bits: np.ndarray, groups: np.ndarray, budget: float) -> np.ndarray | None:
+    tier_of = np.zeros(len(harm), int)
+    for group in np.unique(groups):
+        members = groups == group
+        if (own := _spend(harm[members], bits, budget * members.mean())) is None:
+            return None
+        tier_of[members] = own
+    return tier_of
+
+
 def _candidates(keys: _Side, values: _Side, budget: float) -> list[_Choice]:
     """The sets of tiers that are met on the way to the price at which the budget is just spent."""
     found = {}
@@ -145,10 +155,14 @@ def _extra_bits(tiers: list[Tier], uniform: Tier, sensitivity: Sensitivity) -> i
     return 8 * (sum(tensor.nbytes for tensor in sensitivity) + constant_bytes + entry_bytes)
 
 
-def allocate(sensitivity: Sensitivity, layers: list[int], key_dim: int, value_dim: int, bits: float) -> Allocation:
-    """It takes no more bytes than the recipe's own codecs do at this ceiling, and is those if nothing beats them."""
+def allocate(sensitivity: Sensitivity, layers: dict[int, int], key_dim: int, value_dim: int, bits: float) -> Allocation:
+    """It takes no more bytes than the recipe's own codecs do at this ceiling, and is those if nothing beats them.
+
+    layers: the group of each, which has its own share of the bits
+    """
     keys, values = _sides(sensitivity, key_dim, value_dim)
     uniform, heads = AdaptiveRecipe().codecs(Ceilings(bits), key_dim, value_dim), len(keys.harm)
+    groups = np.repeat(list(layers.values()), heads // len(layers))
     budget = heads * sum(map(token_bits, uniform))
     best = _Choice(
         np.array([keys.codecs.index(uniform[KEYS])]),
@@ -159,7 +173,7 @@ def allocate(sensitivity: Sensitivity, layers: list[int], key_dim: int, value_di
     for choice in _candidates(keys, values, budget):
         payback = _extra_bits(_tiers(keys, values, choice), uniform, sensitivity) / _PAYBACK_TOKENS
         harm, tier_bits = _tier_costs(keys, values, choice)
-        tier_of = _spend(harm, tier_bits, budget - float(np.clip(payback, 0, _MOST_PAYBACK * budget)))
+        tier_of = _spend_by_group(harm, tier_bits, groups, budget - float(np.clip(payback, 0, _MOST_PAYBACK * budget)))
         if tier_of is not None and harm[np.arange(heads), tier_of].sum() < least_harm:
             best, least_harm = choice._replace(tier_of=tier_of), harm[np.arange(heads), tier_of].sum()
 

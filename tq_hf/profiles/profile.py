@@ -146,13 +146,15 @@ def require_its_model(profile: Profile, config: PreTrainedConfig) -> None:
 
 
 @functools.lru_cache(maxsize=32)  # every new cache asks again
-def allocation_of(profile: Profile, bits: float, skipped: tuple[int, ...]) -> Allocation | None:
-    header = profile._header
-    kept = [nth for nth, layer in enumerate(header["layers"]) if layer not in skipped]
+def allocation_of(profile: Profile, bits: float, groups: tuple[tuple[int, ...], ...]) -> Allocation | None:
+    """No bits move between these groups of layers: a sliding one's pages stop growing, and the others' do not."""
+    header, group_of = profile._header, {layer: number for number, own in enumerate(groups) for layer in own}
+    kept = [nth for nth, layer in enumerate(header["layers"]) if layer in group_of]
     if not kept:
         return None
     sensitivity = Sensitivity(*(tensor[kept] for tensor in profile._sensitivity))
-    return allocate(sensitivity, [header["layers"][nth] for nth in kept], header["key_dim"], header["value_dim"], bits)
+    layers = {header["layers"][nth]: group_of[header["layers"][nth]] for nth in kept}
+    return allocate(sensitivity, layers, header["key_dim"], header["value_dim"], bits)
 
 
 def _title(header: dict[str, Any]) -> str:

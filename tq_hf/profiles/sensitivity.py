@@ -15,7 +15,7 @@ from tq_kernels.torch_backend.fit import by_token, page_means
 
 from ..cache.compat import CACHE_KEYWORD
 from ..cache.growing import GrowingLayer
-from ..cache.layout import compressible_layers
+from ..cache.layout import releasing_layers, whole_history_layers
 from ..cache.lazy import stand_ins
 from ..cache.sdpa import AttentionCall
 from ..cache.settings import Settings
@@ -84,7 +84,9 @@ class Measured(NamedTuple):
 def measure_passage(model: Any, tokens: Tensor, generator: torch.Generator) -> Measured:
     """tokens is [1, at least FEWEST_TOKENS]."""
     cache, settings = DynamicCache(config=model.config), _QuietSettings(Options.checked(bits=8), "auto")
-    windows = compressible_layers(cache.layers, model.config.get_text_config(decoder=True))
+    text_config = model.config.get_text_config(decoder=True)
+    whole = whole_history_layers(cache.layers, text_config)
+    windows = dict(sorted((whole | releasing_layers(cache.layers, text_config, AdaptiveRecipe().window)).items()))
     for index, window in windows.items():
         cache.layers[index] = _Probe(GrowingLayer(settings, index, window))
     with torch.no_grad():
@@ -92,8 +94,12 @@ def measure_passage(model: Any, tokens: Tensor, generator: torch.Generator) -> M
     probes = {index: cache.layers[index] for index in windows if cache.layers[index].get_seq_length()}
     if not probes:
         raise ValueError("This model has no layer that TurboQuantCache compresses, so there is nothing to profile.")
-    if len({(probe.keys.shape, probe.values.shape) for probe in probes.values()}) > 1:
+    shapes = {index: (probe.keys.shape, probe.values.shape) for index, probe in probes.items()}
+    wanted = {shapes[index] for index in shapes.keys() & whole.keys()} or set(shapes.values())
+    if len(wanted) > 1:
         raise ValueError("A profile needs all compressed layers to have heads of the same number and size.")
+    # Sliding layers with heads of another size, as in Gemma 4, keep the recipe's own widths.
+    probes = {index: probe for index, probe in probes.items() if shapes[index] in wanted}
 
     log_probs = model(tokens[:, -SCORED:], use_cache=True, **{CACHE_KEYWORD: cache}).logits[0].float().log_softmax(1)
     leaves = [leaf for probe in probes.values() for leaf in probe.leaves]

@@ -37,12 +37,12 @@ class Allocation:
     def following(self, plans: dict[int, Plan]) -> "Allocation":
         """With these layers' own codecs: the release that saved them may have divided the bits differently."""
         tiers = {layer: [self.tiers[tier] for tier in own] for layer, own in self.heads_by_layer.items()}
-        for layer, plan in plans.items():
-            tiers[layer] = list(zip(plan.head_codecs(KEYS), plan.head_codecs(VALUES), strict=True))
+        for layer in plans.keys() & tiers.keys():
+            tiers[layer] = list(zip(plans[layer].head_codecs(KEYS), plans[layer].head_codecs(VALUES), strict=True))
         return Allocation.of(tiers)
 
     def plan(self, layer: int, heads: int, key_dim: int, value_dim: int) -> Plan:
-        own, (keys, values) = self.heads_by_layer.get(layer, ()), self.tiers[0]
+        own, (keys, values) = self.heads_by_layer[layer], self.tiers[0]
         if (len(own), keys.dim, values.dim) != (heads, key_dim, value_dim):
             raise ValueError(
                 f"The profile has {len(own)} KV heads of size {keys.dim} in layer {layer}, but the model gave {heads} "
@@ -57,7 +57,7 @@ class Options:
     ceilings: Ceilings
     recipe: Recipe
     seed: int
-    allocation: Allocation | None = None  # a profile's; without one, every head gets the recipe's codecs
+    allocation: Allocation | None = None  # a profile's; the heads that it does not cover get the recipe's codecs
 
     @classmethod
     def checked(
@@ -92,7 +92,7 @@ class Options:
         return {**self.ceilings._asdict(), **recipe, "seed": self.seed}
 
     def plan(self, layer: int, heads: int, key_dim: int, value_dim: int) -> Plan:
-        if self.allocation is None:
+        if self.allocation is None or layer not in self.allocation.heads_by_layer:
             return plan_of(self.recipe.codecs(self.ceilings, key_dim, value_dim) * heads)
         return self.allocation.plan(layer, heads, key_dim, value_dim)
 

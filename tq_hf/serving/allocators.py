@@ -13,7 +13,7 @@ from tq_kernels.format import PAGE, page_count
 
 from .memory import Layout
 
-# The engine keeps its books under these two names. A request's exact tokens are, in effect, a sliding window.
+# The engine keeps its books under these two names. A request's row is, in effect, a sliding window.
 SLABS, ROWS = "full_attention", "sliding_attention"
 
 

@@ -6,8 +6,6 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from tq_kernels.store import Rows
-
 from ..cache.cache import TurboQuantCache
 from ..cache.compat import CACHE_KEYWORD
 from ..model_shape import context_length
@@ -19,7 +17,7 @@ FIELDS = ("order", "stretch", "logit_variance")
 Basis = dict[str, Tensor]  # those fields of one layer's Rows, for one row
 
 
-def fit_basis(model: Any, options: dict[str, Any]) -> list[Basis]:
+def fit_basis(model: Any, options: dict[str, Any]) -> dict[int, Basis]:
     """On the built-in text, so that no client's text shapes another's rounding.
 
     The passages stand at positions spread over the context, since slow rotary channels look different far out.
@@ -33,8 +31,8 @@ def fit_basis(model: Any, options: dict[str, Any]) -> list[Basis]:
     cache = TurboQuantCache(model.config, **options)
     with torch.no_grad():
         model.base_model(input_ids=tokens, position_ids=positions, use_cache=True, **{CACHE_KEYWORD: cache})
-    rows: list[Rows] = [layer.store.rows for layer in cache.layers]
-    return [{name: getattr(own, name) for name in FIELDS} for own in rows]
+    stores = {layer.index: layer.store for layer in cache._packed_layers() if layer.store}
+    return {index: {name: getattr(store.rows, name) for name in FIELDS} for index, store in stores.items()}
 
 
 def _passages(model: Any, length: int) -> Tensor:

@@ -22,7 +22,7 @@ def _parser() -> argparse.ArgumentParser:
         exit_on_error=False,
     )
     parser.add_argument("--bits", type=float, default=4.0, help="bits a packed value, 2 to 8 (default: 4)")
-    parser.add_argument("--profile", help="a file from `tq-eval profile`")
+    parser.add_argument("--profile", help="a file from `tq-eval profile`, or auto to measure one once and keep it")
     parser.add_argument("--key-bits", type=float, help="the ceiling for keys alone")
     parser.add_argument("--value-bits", type=float, help="the ceiling for values alone")
     parser.add_argument("--window", type=int, help="newest tokens kept exact (default: 64)")

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedModel
 
-from ..cache.cache import TurboQuantCache
+from ..cache.cache import TurboQuantCache, require_decoder
 from ..cache.compat import CACHE_KEYWORD, require_continuous_batching
 from ..model_shape import stable_rotary_length
 from ..profiles.profile import Profile
@@ -35,13 +35,11 @@ def enable(model: Any, *, prefix_cache: float | None = None, **options: Any) -> 
 
     prefix_cache: keep up to so many bytes of earlier `generate` calls' caches, and start from the longest that matches.
     """
-    if not isinstance(model, PreTrainedModel) or not isinstance(model, GenerationMixin):
-        raise TypeError(
-            f"enable takes a transformers model that can generate, not a {type(model).__name__}. For a pipeline, pass "
-            "its .model; for a PEFT model, its .get_base_model()."
-        )
-    if not model._supports_default_dynamic_cache():
-        raise ValueError(f"{type(model).__name__} has a cache class of its own, which cannot be compressed.")
+    if hasattr(model, "get_base_model"):  # PEFT's, whose adapters lie inside the model that it wraps
+        if prefix_cache and any(config.is_prompt_learning for config in model.peft_config.values()):
+            raise ValueError("prefix_cache cannot serve a PEFT model with a learned prompt. Leave it out.")
+        model = model.get_base_model()
+    require_compressible(model)
     earlier = getattr(vars(model).get(_REPLACED[0]), "__self__", None)
     is_inherited = isinstance(earlier, Enabled) and earlier._is_copy
     if any(name in vars(model) for name in _REPLACED) and not is_inherited:
@@ -56,6 +54,17 @@ def enable(model: Any, *, prefix_cache: float | None = None, **options: Any) -> 
     if isinstance(earlier, Enabled):
         earlier.remove()
     return Enabled(model, options | {"profile": profile}, PrefixCache(int(prefix_cache)) if prefix_cache else None)
+
+
+def require_compressible(model: Any) -> None:
+    if not isinstance(model, PreTrainedModel) or not isinstance(model, GenerationMixin):
+        raise TypeError(
+            f"enable takes a transformers model that can generate, not a {type(model).__name__}. For a pipeline, pass "
+            "its .model."
+        )
+    if not model._supports_default_dynamic_cache():
+        raise ValueError(f"{type(model).__name__} has a cache class of its own, which cannot be compressed.")
+    require_decoder(model.config)
 
 
 _REPLACED = ("_prepare_cache_for_generation", "init_continuous_batching")
@@ -86,7 +95,7 @@ class Enabled:
     def __init__(self, model: Any, options: dict[str, Any], prefixes: PrefixCache | None) -> None:
         self._model, self._prefixes = model, prefixes
         self._shadowed = _REPLACED if prefixes is None else (*_REPLACED, "generate")
-        self._basis: list[Basis] | None = None
+        self._basis: dict[int, Basis] | None = None
         self._options = options
         self._own_attention = model.config.get_text_config(decoder=True)._attn_implementation
         self._changed_attention = attention.is_needed(model)
@@ -195,6 +204,8 @@ class Enabled:
             for index, layer in enumerate(made.layers):
                 if type(cache.layers[index]) is type(layer):  # it may have been told to record its past
                     cache.layers[index] = layer
+                elif getattr(layer, "record_past", False):
+                    cache.layers[index].record_past = True
         if call is not None:
             call.cache = cache
         model_kwargs[CACHE_KEYWORD] = cache
@@ -220,7 +231,7 @@ class Enabled:
 
         return start_manager(self._model, self._new_cache(), self._model_basis, *args, **kwargs)
 
-    def _model_basis(self) -> list[Basis]:
+    def _model_basis(self) -> dict[int, Basis]:
         if self._basis is None:
             self._basis = fit_basis(self._model, self._options)
         return self._basis

@@ -1,6 +1,6 @@
 """transformers' continuous batching on packed pages.
 
-Only this file, `pool.py`, `allocators.py`, `scheduling.py` and `sampling.py` use that engine's private parts.
+Its private parts are used only here, and in `pool`, `allocators`, `scheduling`, `sampling` and `servable`.
 """
 
 import copy
@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 from transformers import ContinuousBatchingConfig
-from transformers.generation.continuous_batching.cache import group_layers_by_attn_type
 from transformers.generation.continuous_batching.cb_logits_processors import (
     CLASSIC_TO_CB_PROCESSORS_MAP,
     ContinuousBatchingLogitsProcessorList,
@@ -23,15 +22,14 @@ from transformers.generation.continuous_batching.model_runner import ModelRunner
 from tq_kernels.format import page_count
 
 from ..cache.cache import TurboQuantCache
-from ..cache.growing import GrowingLayer
-from ..cache.settings import Settings
+from ..cache.estimating import LayerShape
 from . import rotary
-from .allocators import SLABS
 from .basis import Basis
-from .memory import LayerShape, Layout
+from .memory import Layout, ServedLayer
 from .pool import PackedPagedCache, longest_request
 from .sampling import RequestSampling
 from .scheduling import scheduler_class
+from .servable import why_unbatched
 
 _CPU_POOL_BYTES = 1 << 30  # by default. The engine would take 60% of the machine's memory, and write to all of it
 
@@ -43,14 +41,14 @@ class _Manager(ContinuousBatchingManager):
 
     def __init__(
         self,
-        settings: Settings,
-        basis: Callable[[], list[Basis]],
+        sample: TurboQuantCache,
+        basis: Callable[[], dict[int, Basis]],
         model: Any,
         generation_config: Any,
         batching: Any,
         hints: Any,
     ) -> None:
-        self.settings, self.basis, self.hints = settings, basis, hints
+        self.sample, self.basis, self.hints = sample, basis, hints
         self.scheduler_class = scheduler_class(batching.scheduler_type)
         self.length_dependent = rotary.length_dependent(model)
         self.takes_little = model.device.type == "cpu" and batching.max_memory_percent is None
@@ -90,12 +88,7 @@ class _Manager(ContinuousBatchingManager):
     def _get_batch_processor(self) -> ContinuousBatchProcessor:
         is_new, processor = self.batch_processor is None, super()._get_batch_processor()
         if is_new:
-            cache = processor.cache
-            logging.getLogger("tq_hf").info(
-                f"tq-hf: {cache.max_tokens_read:,} tokens fit in the compressed pool of "
-                f"{cache.cache_tensor.nbytes / 1e6:,.0f} MB, less {cache.tokens_per_sector:,} for each request's "
-                f"exact tokens. One request can have {cache.max_single_request_tokens:,}."
-            )
+            logging.getLogger("tq_hf").info(f"tq-hf: {processor.cache.capacity_in_words()}")
         return processor
 
     def _run_probe_and_infer_num_sectors(self, cached_tensor_meta: Any) -> int:
@@ -123,13 +116,13 @@ class _Manager(ContinuousBatchingManager):
         return int(sectors)
 
     def _build_cache_and_batch_processor(self, cached_tensor_meta: Any, batching: Any) -> ContinuousBatchProcessor:
-        shapes = [
-            LayerShape(heads=keys[1], key_dim=keys[3], value_dim=values[3])
-            for _, ((keys, _, _), (values, _, _)) in sorted(cached_tensor_meta.items())
-        ]
+        settings, layers = self.sample._settings, []
+        for index, ((keys, _, _), (values, _, _)) in sorted(cached_tensor_meta.items()):
+            shape = LayerShape(heads=keys[1], key_dim=keys[3], value_dim=values[3], itemsize=self.model.dtype.itemsize)
+            layers.append(ServedLayer.like(self.sample.layers[index], index, shape, settings.options))
         # Where rotary frequencies change with the length, a page depends on more than the tokens up to its end.
-        shares = batching.allow_block_sharing and not self.length_dependent
-        layout = Layout(self.settings, shapes, self.model.dtype, shares_prefixes=shares)
+        may_share = batching.allow_block_sharing and not self.length_dependent
+        layout = Layout(settings, layers, self.model.dtype, may_share=may_share)
         config = copy.copy(self.model.config.get_text_config())
         config._attn_implementation_internal = "tq_hf"  # for SDPA the engine would build a mask over its whole pool
         if self._is_probing:
@@ -139,7 +132,8 @@ class _Manager(ContinuousBatchingManager):
         else:
             context, batching.num_sectors = longest_request(config), self._sectors(layout, batching)
         batching.max_blocks_per_request = 0
-        cache = PackedPagedCache(layout, config, batching, self.model.device, context, self.basis() if shares else None)
+        basis = self.basis() if layout.shares_prefixes else None
+        cache = PackedPagedCache(layout, config, batching, self.model.device, context, basis)
         scheduler = self.scheduler_class(cache, batching.safety_margin, batching.max_requests_per_batch)
         scheduler.vocabulary = self.model.get_input_embeddings().num_embeddings
         return ContinuousBatchProcessor(
@@ -159,39 +153,26 @@ class _Manager(ContinuousBatchingManager):
         )
 
 
-def _require_servable(model: Any, sample: TurboQuantCache) -> None:
-    config = model.config.get_text_config(decoder=True)
-    every_layer_packed = all(isinstance(layer, GrowingLayer) and not layer.is_sliding for layer in sample.layers)
-    if not every_layer_packed or hasattr(config, "kv_lora_rank") or list(group_layers_by_attn_type(config)) != [SLABS]:
-        raise NotImplementedError(
-            "Continuous batching with a compressed cache needs full attention in every layer, with no skip_layers, "
-            "max_cache_len, sliding windows, latent attention or recurrent layers. Use generate."
-        )
-    if config._attn_implementation != "sdpa":
-        raise NotImplementedError("Continuous batching with a compressed cache needs attn_implementation='sdpa'.")
-    if len({parameter.device for parameter in model.parameters()}) > 1:
-        raise NotImplementedError("Continuous batching with a compressed cache needs the model on one device.")
-
-
 def start_manager(
     model: Any,
     sample: TurboQuantCache,
-    basis: Callable[[], list[Basis]],
+    basis: Callable[[], dict[int, Basis]],
     generation_config: Any = None,
     continuous_batching_config: Any = None,
     workload_hints: Any = None,
 ) -> ContinuousBatchingManager:
     """In place of `model.init_continuous_batching`. `sample` is an empty cache with the wanted options."""
-    _require_servable(model, sample)
     kept = getattr(model, "_cached_continuous_batching_manager", None)
     if isinstance(kept, _Manager):
         return kept
     if kept is not None:
         raise ValueError("This model keeps an uncompressed manager. Call destroy_cached_continuous_batching_manager().")
+    if (reason := why_unbatched(model, sample)) is not None:
+        raise NotImplementedError(
+            f"Continuous batching with a compressed cache cannot serve this model: {reason}. Use generate."
+        )
     generation_config = copy.deepcopy(generation_config or model.generation_config)
     if generation_config.eos_token_id is None:
         generation_config.eos_token_id = -1  # the engine's word for none
     batching = continuous_batching_config or getattr(generation_config, "continuous_batching_config", None)
-    return _Manager(
-        sample._settings, basis, model, generation_config, batching or ContinuousBatchingConfig(), workload_hints
-    )
+    return _Manager(sample, basis, model, generation_config, batching or ContinuousBatchingConfig(), workload_hints)

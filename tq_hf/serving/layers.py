@@ -5,39 +5,46 @@ from torch import Tensor
 
 from tq_kernels import self_check
 from tq_kernels.calls import Attention
-from tq_kernels.format import PAGE
 from tq_kernels.selection import backend_for_store
-from tq_kernels.store import Count
+from tq_kernels.store import Count, Store
 from tq_kernels.tensors import sent_to
 
 from ..cache import editing
 from ..cache.fit_report import FitReport
 from ..cache.lazy import stand_ins
 from .basis import Basis
-from .batch import Batch, BatchStep, Request
+from .batch import Batch, PackedStep, Request, ServedStep
 from .memory import Layout
+from .skipped import ExactStep, ExactStore
 
 
 class ServedLayers:
-    """All layers share one page table. With a `basis`, every row has that one and is never fitted."""
+    """Layers whose pages are in slabs share one page table. With a `basis`, no row is fitted."""
 
     def __init__(
-        self, layout: Layout, buffer: Tensor, table_width: int, basis: list[Basis] | None, query_heads: int
+        self, layout: Layout, buffer: Tensor, table_width: int, basis: dict[int, Basis] | None, query_heads: int
     ) -> None:
         self.layout, self.settings, self.basis, self.device = layout, layout.settings, basis, buffer.device
-        self.slabs, self.stores = buffer.view(-1, layout.slab_bytes), layout.stores(buffer, table_width)
-        self.backends = [backend_for_store(self.settings.backend, store, ragged=True) for store in self.stores]
+        self.slabs, self.sectors = buffer.view(-1, layout.slab_bytes), buffer.view(-1, layout.sector_bytes)
+        self.page_table = torch.full((len(self.sectors), table_width), -1, dtype=torch.int32, device=self.device)
+        stores = {layer: layout.store(layer, buffer, self.page_table) for layer in range(len(layout.layers))}
+        self.stores = {layer: store for layer, store in stores.items() if isinstance(store, Store)}
+        self.exact_stores = {layer: store for layer, store in stores.items() if isinstance(store, ExactStore)}
+        self.backends = {
+            layer: backend_for_store(self.settings.backend, store, ragged=True) for layer, store in self.stores.items()
+        }
+        self._resumed: dict[int, int] = {}  # by row: how many tokens it started with
         self._pages_by_row: dict[int, list[int]] = {}  # of the rows in use, as the page table has them
         self._scheduled: list[tuple[Request, list[int]]] = []
         self._batch: Batch | None = None
-        self._fit_reports: list[FitReport] = []  # one a layer
+        self._fit_reports: dict[int, FitReport] = {}  # by layer
         self._compile_kernels(query_heads)
 
     def _compile_kernels(self, query_heads: int) -> None:
         """Now, before a server says that it is ready."""
-        for backend, store in zip(self.backends, self.stores, strict=True):
+        for layer, store in self.stores.items():
             query = store.rows.exact.new_empty((1, query_heads, 1, store.key_dim))
-            self_check.fuses(backend, store, query, Attention(scale=1.0), ragged=True)
+            self_check.fuses(self.backends[layer], store, query, Attention(scale=1.0), ragged=True)
 
     def schedule(self, request: Request, slabs: list[int]) -> None:
         """Add a request to the next forward. One that is about to fork may have no tokens in it."""
@@ -54,14 +61,15 @@ class ServedLayers:
     def fork(self, sources: list[int], targets: list[int]) -> None:
         """Copy what rows have outside the engine's buffer."""
         self._pages_by_row |= {own: [] for row, own in zip(sources, targets, strict=True) if row in self._pages_by_row}
+        self._resumed |= {own: self._resumed.get(row, 0) for row, own in zip(sources, targets, strict=True)}
         source_rows, target_rows = (sent_to(self.device, rows, torch.long) for rows in (sources, targets))
-        for store in self.stores:
+        for store in self.stores.values():
             for tensor in editing.small_state(store.rows).values():
                 tensor[target_rows] = tensor[source_rows]
 
     def _sinks(self, row: int) -> list[Tensor]:
         """Each layer's, as bytes."""
-        return [store.rows.exact[row, : store.sink_slots].view(-1).view(torch.uint8) for store in self.stores]
+        return [store.rows.exact[row, : store.sink_slots].view(-1).view(torch.uint8) for store in self.stores.values()]
 
     def save_sinks(self, row: int, slabs: list[int]) -> None:
         if self.layout.sink_slabs:
@@ -71,12 +79,12 @@ class ServedLayers:
 
     def resume(self, row: int, tokens: int, slabs: list[int]) -> None:
         """Start a row with so many tokens, which are all in these slabs."""
-        self._start_row(row, length=tokens, packed=tokens)
+        self._start_row(row, length=tokens, is_resumed=True)
         if not self.layout.sink_slabs:
             return
         sinks, saved = self._sinks(row), torch.cat([self.slabs[slab] for slab in slabs[: self.layout.sink_slabs]])
         sizes = [len(own) for own in sinks]
-        for store, own, part in zip(self.stores, sinks, saved[: sum(sizes)].split(sizes), strict=True):
+        for store, own, part in zip(self.stores.values(), sinks, saved[: sum(sizes)].split(sizes), strict=True):
             own.copy_(part)
             store.rows.sink_positions[row] = torch.arange(store.sink_slots, device=self.device)
             store.count(Count.SINKS)[row] = store.sink_slots
@@ -85,7 +93,13 @@ class ServedLayers:
         if self._scheduled:
             self._begin_forward()
         assert self._batch is not None
-        step = BatchStep(self._batch, self.backends[layer], self.stores[layer], keys, values)
+        sliding_size = self.layout.layers[layer].sliding_size
+        if layer in self.stores:
+            step: ServedStep = PackedStep(
+                self._batch, keys, values, sliding_size, self.backends[layer], self.stores[layer]
+            )
+        else:
+            step = ExactStep(self._batch, keys, values, sliding_size, self.exact_stores[layer])
         return stand_ins(step, keys, values, keys.shape[2], keys.dtype)
 
     def _begin_forward(self) -> None:
@@ -94,23 +108,22 @@ class ServedLayers:
         for request, slabs in scheduled:
             pages = slabs[self.layout.sink_slabs :]
             if request.row not in self._pages_by_row:
-                self._start_row(request.row, length=request.past, packed=min(request.past // PAGE, len(pages)) * PAGE)
+                self._start_row(request.row, length=request.past, is_resumed=False)
                 if request.past:  # a made-up request of the engine's sizing probe, whose history must not be NaN
                     self.slabs.index_fill_(0, sent_to(self.device, slabs, torch.long), 0)
-                    for store in self.stores:
-                        store.rows.exact[request.row] = 0
+                    self.sectors[request.row] = 0
             if pages != self._pages_by_row[request.row]:
                 self._pages_by_row[request.row] = pages
-                self.stores[0].rows.page_table[request.row, : len(pages)] = sent_to(self.device, pages, torch.int32)
-        requests = [request for request, _ in scheduled]
+                self.page_table[request.row, : len(pages)] = sent_to(self.device, pages, torch.int32)
+        requests = [request._replace(resumed=self._resumed[request.row]) for request, _ in scheduled]
         self._batch = Batch(requests, self.settings.options.recipe, self.device, has_basis=self.basis is not None)
 
-    def _start_row(self, row: int, *, length: int, packed: int) -> None:
-        self._pages_by_row[row] = []
-        for layer, store in enumerate(self.stores):
+    def _start_row(self, row: int, *, length: int, is_resumed: bool) -> None:
+        self._pages_by_row[row], self._resumed[row] = [], length if is_resumed else 0
+        for layer, store in self.stores.items():
             editing.clear(store, slice(row, row + 1))
             store.count(Count.LENGTH)[row] = length
-            store.count(Count.PACKED)[row] = packed
+            store.count(Count.PACKED)[row] = length if is_resumed else store.policy.packable(length)
             if self.basis is not None:
                 store.count(Count.FITTED)[row] = 1
                 for name, tensor in self.basis[layer].items():
@@ -118,9 +131,8 @@ class ServedLayers:
 
     def _warn_if_noisy(self) -> None:
         if self._batch is not None and self._batch.fits_a_row:
-            self._fit_reports = [FitReport(store) for store in self.stores]
-        outcomes = [outcome for report in self._fit_reports if (outcome := report.outcome()) is not None]
-        if len(outcomes) == len(self._fit_reports):
-            self._fit_reports = []
-            for layer, outcome in enumerate(outcomes):
+            self._fit_reports = {layer: FitReport(store) for layer, store in self.stores.items()}
+        for layer, report in list(self._fit_reports.items()):
+            if (outcome := report.outcome()) is not None:
+                del self._fit_reports[layer]
                 self.settings.warn_if_noisy(layer, outcome.logit_error)

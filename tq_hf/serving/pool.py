@@ -29,20 +29,29 @@ class PackedPagedCache(PagedAttentionCache):
     max_single_request_tokens: int
 
     def __init__(
-        self, layout: Layout, config: Any, batching: Any, device: torch.device, context: int, basis: list[Basis] | None
+        self,
+        layout: Layout,
+        config: Any,
+        batching: Any,
+        device: torch.device,
+        context: int,
+        basis: dict[int, Basis] | None,
     ) -> None:
         self.layout, self.context = layout, context
         self.slabs, self.rows = SlabAllocator(layout), RowAllocator(layout)
         with plain_tensors(device):
             super().__init__(config, batching, device, cached_tensor_meta={}, dtype=layout.dtype)
-            self.max_single_request_tokens = min(context, self.max_single_request_tokens)
-            table_width = page_count(self.max_single_request_tokens)
+            self.max_single_request_tokens = (
+                min(context, self.max_single_request_tokens) if layout.has_slabs else context
+            )
+            table_width = page_count(self.max_single_request_tokens) if layout.has_slabs else 0
             self.served = ServedLayers(layout, self.cache_tensor, table_width, basis, config.num_attention_heads)
         self.use_prefix_sharing = layout.shares_prefixes
 
-    def _create_allocator(self, *ignored: Any) -> SlabAllocator:
-        self.cache_allocators[ROWS] = self.rows
-        return self.slabs
+    def _create_allocator(self, batching: Any, layer_type: str, *ignored: Any) -> Any:
+        """Both exist, whichever types of layer the model has."""
+        self.cache_allocators |= {ROWS: self.rows, SLABS: self.slabs}
+        return self.cache_allocators[layer_type]
 
     def _max_num_sectors(
         self,
@@ -65,6 +74,13 @@ class PackedPagedCache(PagedAttentionCache):
         return int(sectors)
 
     # Room.
+
+    def capacity_in_words(self) -> str:
+        pool = f"fit in the compressed pool of {self.cache_tensor.nbytes / 1e6:,.0f} MB"
+        room = f"{self.max_tokens_read:,} tokens {pool}, less {self.tokens_per_sector:,} for each request's own"
+        if not self.layout.has_slabs:
+            room = f"{self.num_sectors:,} requests {pool}"
+        return f"{room}. One request can have {self.max_single_request_tokens:,} tokens."
 
     def can_store_request_tokens(self, state: Any, request_len: int, dry_run: bool = False) -> bool:
         while not super().can_store_request_tokens(state, request_len, dry_run):

@@ -4,6 +4,7 @@ import copy
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer, StaticSlidingWindowLayer
@@ -26,19 +27,19 @@ class _Entry:
     model_state: Hashable
     cache: TurboQuantCache
     nbytes: int
-    is_croppable: bool
+    fewest_tokens: int  # that a crop can leave
 
     def usable_tokens(self, prompt: np.ndarray, model_state: Hashable) -> int:
         """The prompt's last token is always left to read."""
         count = min(len(self.tokens), len(prompt) - 1)
         differences = np.flatnonzero(self.tokens[:count] != prompt[:count])
         common = int(differences[0]) if len(differences) else count
-        if model_state != self.model_state or (common < len(self.tokens) and not self.is_croppable):
+        if model_state != self.model_state or common < self.fewest_tokens:
             return 0
         # A crop makes no packed token exact again, so the newest `window` are read again with the rest of their page.
         policy = self.cache._settings.options.recipe.policy
         packed = policy.packable(common)
-        return common if packed == policy.packable(len(self.tokens)) else packed // PAGE * PAGE
+        return common if packed == policy.packable(len(self.tokens)) else max(self.fewest_tokens, packed // PAGE * PAGE)
 
 
 class PrefixCache:
@@ -70,21 +71,23 @@ class PrefixCache:
         """`is_held` says that someone else may go on to change the cache."""
         if (nbytes := cache.nbytes + tokens.nbytes) > self.most_bytes:
             return
-        is_croppable = all(
-            isinstance(layer, PackedLayer)
-            or (type(layer) in _PLAIN_LAYERS and not uncompressed.may_refuse_a_crop(layer))
-            for layer in cache.layers
-        )
+        fewest_tokens = max(_fewest_kept(layer, len(tokens)) for layer in cache.layers)
         if is_held:
             cache = copy.deepcopy(cache)
-        new = _Entry(tokens, model_state, cache, nbytes, is_croppable)
+        new = _Entry(tokens, model_state, cache, nbytes, fewest_tokens)
         with self._lock:
             self._entries = [*(entry for entry in self._entries if not _replaces(new, entry)), new]
             while sum(entry.nbytes for entry in self._entries) > self.most_bytes:
                 del self._entries[0]
 
 
+def _fewest_kept(layer: Any, length: int) -> int:
+    if isinstance(layer, PackedLayer):
+        return layer.fewest_kept()
+    return 0 if type(layer) in _PLAIN_LAYERS and not uncompressed.may_refuse_a_crop(layer) else length
+
+
 def _replaces(new: _Entry, old: _Entry) -> bool:
     """As a chat's next turn does the one before it."""
     is_continued = new.model_state == old.model_state and np.array_equal(new.tokens[: len(old.tokens)], old.tokens)
-    return is_continued and (new.is_croppable or len(new.tokens) == len(old.tokens))
+    return is_continued and new.fewest_tokens <= len(old.tokens)

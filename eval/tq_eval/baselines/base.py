@@ -8,13 +8,13 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig
 from transformers.cache_utils import DynamicLayer
 
-from tq_hf.internals import compressible_layers, cropped_length
+from tq_hf.internals import cropped_length, whole_history_layers
 
 
 class BaselineCache(DynamicCache):
     def __init__(self, config: PreTrainedConfig, make_layer: Callable[[int, int], "BaselineLayer"]) -> None:
         super().__init__(config=config)
-        chosen = compressible_layers(self.layers, config.get_text_config(decoder=True))
+        chosen = whole_history_layers(self.layers, config.get_text_config(decoder=True))
         if not chosen:
             raise ValueError(f"{type(self).__name__} needs a model with full-attention layers.")
         for nth, (index, window) in enumerate(chosen.items()):

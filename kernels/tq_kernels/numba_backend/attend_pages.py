@@ -20,6 +20,7 @@ from .views import (
     fill,
     floats_at,
     from_bfloat16,
+    page_id,
     read_entry,
 )
 
@@ -112,10 +113,10 @@ def attend_pages(call: AttendCall, task: Task, start: int, stop: int) -> None:
     folded, mean_scores = stack_floats(2 * store.key_dim * lanes), stack_floats(lanes)
     queries = Matrix(task.queries, store.key_dim, lanes, store.key_dim)
     _fold(call, task, folded)
-    table = offset(store.page_table, task.row * store.table_width)
+    next_page = offset(store.pages, page_id(store, task.row, start) * store.page_stride)
     for position in range(start, stop, PAGE):
-        page = offset(store.pages, table[position // PAGE] * store.page_stride)
-        next_page = offset(store.pages, table[min(position + PAGE, stop - 1) // PAGE] * store.page_stride)
+        page = next_page
+        next_page = offset(store.pages, page_id(store, task.row, min(position + PAGE, stop - 1)) * store.page_stride)
         _prefetch_scales_and_mean(next_page, keys, key_means)
         _prefetch_scales_and_mean(next_page, values, value_means)
         mean = floats_at(as_bytes(offset(page, keys.mean)), BFLOAT16, key_means, task.spare)

@@ -53,11 +53,12 @@ def _address(tensor: Tensor | None) -> int:
 
 class NumbaBackend(Backend):
     name = "numba"
+    _has_integer_loops = instruction_sets.best() is not None
 
     def most_fused_tokens(self, plan: Plan) -> int:
         """The integer loops do the products quicker than SDPA does, so only a turn's own, exact tokens set a limit."""
         segments = (segment for codec in plan.codecs for segment in codec.segments)
-        is_integer = instruction_sets.best() is not None and all(map(integer_loops.top_number, segments))
+        is_integer = self._has_integer_loops and all(map(integer_loops.top_number, segments))
         return 1024 if is_integer else super().most_fused_tokens(plan)
 
     def appender(self, store: Store, keys: Tensor, values: Tensor, spans: Spans | None) -> Appender:

@@ -25,6 +25,7 @@ from .views import (
     exact_at,
     fill,
     floats_at,
+    page_id,
     span_at,
     token_at,
 )
@@ -90,11 +91,9 @@ def _is_to_be_fitted(store: StoreView, tail: Tail) -> bool:
 
 @helper
 def _has_pages(store: StoreView, tail: Tail) -> bool:
+    stop = store.table_width + (tail.packed // PAGE if store.is_ring else 0)
     for page in range(tail.packed // PAGE, (tail.due + PAGE - 1) // PAGE if tail.due > tail.packed else 0):
-        if (
-            page >= store.table_width
-            or not 0 <= store.page_table[tail.row * store.table_width + page] < store.page_count
-        ):
+        if page >= stop or not 0 <= page_id(store, tail.row, page * PAGE) < store.page_count:
             return False
     return True
 

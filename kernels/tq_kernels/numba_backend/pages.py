@@ -10,7 +10,7 @@ from .lanes import floats, load, store, transpose
 from .matrices import Matrix, add_product
 from .memory import Floats, Words, as_ints, offset, stack_floats
 from .runtime import helper, inlined
-from .views import StoreView, add_scaled, fill, from_bfloat16, read_entry, to_bfloat16
+from .views import StoreView, add_scaled, fill, from_bfloat16, page_id, read_entry, to_bfloat16
 
 _RESIDUAL = int(Scaling.RESIDUAL)
 _ZERO, _LARGEST_BFLOAT16 = float32(0.0), float32(3.38e38)
@@ -57,7 +57,7 @@ def _subtract_coded(entry: Entry, rotation: Matrix, levels: Coords, page: Words,
 def pack_page(view: StoreView, tail: Tail, start: int, stop: int, scratch: Floats) -> None:
     """The positions start to stop - 1 lie in one page."""
     dim, first, last = tail.dim, start % PAGE, start % PAGE + stop - start
-    page = offset(view.pages, view.page_table[tail.row * view.table_width + start // PAGE] * view.page_stride)
+    page = offset(view.pages, page_id(view, tail.row, start) * view.page_stride)
     entries = (2 * tail.head + tail.side) * view.most_segments
     block = read_entry(view.entries, entries)
     mean, norms = stack_floats(dim), stack_floats(PAGE)

@@ -7,6 +7,7 @@ from numba import float32, int64, types, uint16, uint32
 from torch import Tensor
 
 from ..calls import Span, Spans
+from ..format import PAGE
 from ..plan import Entry
 from ..store import Count, Store
 from .memory import (
@@ -71,6 +72,7 @@ class StoreView(NamedTuple):
     stretched: int
     fit_tokens: int
     max_length: int
+    is_ring: int
 
 
 class TensorView(NamedTuple):
@@ -161,6 +163,11 @@ _read_span = reader(Span, integer=types.int32)
 @inlined
 def token_at(tensor: TensorView, entry: int, head: int, token: int) -> Bytes:
     return offset(tensor.data, entry * tensor.batch_stride + head * tensor.head_stride + token * tensor.token_stride)
+
+
+@inlined
+def page_id(store: StoreView, row: int, position: int) -> int:
+    return store.page_table[row * store.table_width + position // PAGE % store.table_width]
 
 
 @inlined

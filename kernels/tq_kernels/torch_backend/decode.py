@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from ..calls import Part
-from ..format import PAGE, Codec, page_count
+from ..format import PAGE, Codec
 from ..pool import Blocks
 from ..store import Count, Store
 from ..tensors import chunks, largest_finite
+from .tail import columns_of
 
 Unpack = Callable[[Blocks, Codec, Tensor], Tensor]
 
@@ -21,7 +22,7 @@ def decode(unpack: Unpack, store: Store, part: Part) -> Tensor:
     shape = torch.Size((len(rows), len(heads), len(positions)))
     vectors = store.rows.exact.new_empty((shape.numel() + 1, dim))  # the last takes the exact tokens not asked for
     tokens = vectors[:-1].view(*shape, dim)
-    paged = range(positions.start, min(positions.stop, store.table_width * PAGE if len(store.pool.pages) else 0))
+    paged = range(positions.start, min(positions.stop, store.most_packed if len(store.pool.pages) else 0))
     tokens[:, :, len(paged) :] = 0
     if paged and rows:
         first = 0
@@ -50,7 +51,7 @@ def _decode_pages(unpack: Unpack, store: Store, part: Part, tokens: Tensor) -> N
     packed = store.count(Count.PACKED)[rows, None, None, None]
     values_a_token = len(part.rows) * len(part.heads) * codec.dim
     for chunk in chunks(part.positions.start, part.positions.stop, values_a_token, store.device):
-        page_ids = store.rows.page_table[rows, chunk.start // PAGE : page_count(chunk.stop)]
+        page_ids = store.rows.page_table[rows][:, columns_of(store, chunk)]
         blocks = store.pool.gather(numbers, page_ids.long().clamp(0, len(store.pool.pages) - 1))  # heads, rows, pages
         slots = torch.arange(page_ids.shape[1] * PAGE, device=store.device).view(-1, 1, PAGE)
         is_packed = chunk.start // PAGE * PAGE + slots < packed  # rows, pages, 1, PAGE

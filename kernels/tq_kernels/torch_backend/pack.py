@@ -9,7 +9,7 @@ from ..store import Count, Store
 from ..tensors import chunks, norms
 from .codes import quantize, write_tokens
 from .fit import by_token, fit, page_means
-from .tail import read_tail
+from .tail import columns_of, read_tail
 
 
 def pack_row(store: Store, observed: Observed, span: Span) -> None:
@@ -47,12 +47,14 @@ def pack_row(store: Store, observed: Observed, span: Span) -> None:
 
 
 def _page_ids(store: Store, row: int, positions: range) -> Tensor:
-    return store.rows.page_table[row, positions.start // PAGE : page_count(positions.stop)].long()
+    return store.rows.page_table[row, columns_of(store, positions)].long()
 
 
 def _has_pages(store: Store, row: int, positions: range) -> bool:
+    if page_count(positions.stop) > store.table_width + (positions.start // PAGE if store.policy.is_ring else 0):
+        return False
     ids = _page_ids(store, row, positions)
-    return page_count(positions.stop) <= store.table_width and bool(((ids >= 0) & (ids < len(store.pool.pages))).all())
+    return bool(((ids >= 0) & (ids < len(store.pool.pages))).all())
 
 
 def _real(observed: Observed, span: Span, positions: range, device: torch.device) -> Tensor:

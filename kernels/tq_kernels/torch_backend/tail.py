@@ -1,9 +1,15 @@
-"""Reading one row's exact tokens."""
+"""Where a row's tokens lie."""
 
 import torch
 from torch import Tensor
 
+from ..format import PAGE, page_count
 from ..store import Store
+
+
+def columns_of(store: Store, positions: range) -> Tensor:
+    """Of the page table."""
+    return torch.arange(positions.start // PAGE, page_count(positions.stop), device=store.device) % store.table_width
 
 
 def read_tail(store: Store, row: int, side: int, positions: range) -> Tensor:

@@ -176,6 +176,7 @@ def _attend_pages(
     lane_bits: tl.tensor,
     head: tl.tensor,
     table_ptr: tl.tensor,
+    table_width: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
     page_stride: tl.tensor,
@@ -195,7 +196,7 @@ def _attend_pages(
     value_levels_ptr = store.constants + field(value_entry, "levels")
     page, pages = tl.arange(0, SPLIT_PAGES), tl.cdiv(stop - start, PAGE)
     # Loaded before the loop: a load that waits for another in the same pass would not be prefetched.
-    page_ids = tl.load(table_ptr + start // PAGE + page, page < pages, 0)
+    page_ids = tl.load(table_ptr + (start // PAGE + page) % table_width, page < pages, 0)
 
     folded_ptrs = queries.folded + tl.minimum(tl.arange(0, QUERIES), queries.count - 1) * SHAPE.folded_size
     folded, factor = load_folded(folded_ptrs, KEY_TILING)
@@ -396,6 +397,7 @@ def attend(
                 lane_bits=tl.where(shared, (1 << queries.count) - 1, 1 << turn),
                 head=head,
                 table_ptr=store.page_table + row * table_width,
+                table_width=table_width,
                 start=start,
                 stop=stop,
                 page_stride=aligned(page_stride, ALIGNMENT),

@@ -106,7 +106,7 @@ def decode(
 
     tokens = tl.zeros((TOKENS, channel.shape[0]), tl.float32)
     if first < packed:
-        page_id = tl.load(store.page_table + row * table_width + first // PAGE)
+        page_id = tl.load(store.page_table + row * table_width + first // PAGE % table_width)
         tokens = _decode_packed(
             store=store,
             entry_ptr=first_entry(store, head, side, SHAPE),

@@ -172,12 +172,17 @@ def _keep_sinks(store: tl.tuple, row: tl.tensor, row_stride: tl.tensor, tail: tl
 
 @triton.jit
 def _has_pages(
-    table_ptr: tl.tensor, first_page: tl.tensor, stop_page: tl.tensor, table_width: tl.tensor, page_count: tl.tensor
+    table_ptr: tl.tensor,
+    first_page: tl.tensor,
+    stop_page: tl.tensor,
+    table_width: tl.tensor,
+    is_ring: tl.tensor,
+    page_count: tl.tensor,
 ) -> tl.tensor:
     missing = 0
     for first in range(first_page, stop_page, PAGE):
         page = first + tl.arange(0, PAGE)
-        ids = tl.load(table_ptr + page, page < table_width, -1)
+        ids = tl.load(table_ptr + page % tl.maximum(table_width, 1), page < table_width + is_ring * first_page, -1)
         missing += tl.sum(((page < stop_page) & ((ids < 0) | (ids >= page_count))).to(tl.int32))
     return missing == 0
 
@@ -186,6 +191,7 @@ def _has_pages(
     do_not_specialize=[
         *("tokens", "group", "has_real", "real_stride", "real_start", "real_stop", "shares"),
         *("page_count", "page_stride", "tail_slots", "table_width", "window", "granule", "stretched", "fit_tokens"),
+        "is_ring",
     ],
     do_not_specialize_on_alignment=["real_ptr"],
 )
@@ -213,6 +219,7 @@ def pack(
     granule: tl.tensor,
     stretched: tl.tensor,
     fit_tokens: tl.tensor,
+    is_ring: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> None:
     """A group of 0 means that there is no query. scratch is [programs, 2, dim_block, PAGE]."""
@@ -226,7 +233,7 @@ def pack(
         return
     first_page = packed // PAGE
     stop_page = tl.where(due > packed, tl.cdiv(due, PAGE), first_page)
-    if not _has_pages(table_ptr, first_page, stop_page, table_width, page_count):
+    if not _has_pages(table_ptr, first_page, stop_page, table_width, is_ring, page_count):
         tl.debug_barrier()
         tl.store(counts_ptr + OVERFLOWED, 1)
         return
@@ -269,7 +276,7 @@ def pack(
         _pack_page(
             tail=tail,
             page=page,
-            page_ptr=store.pages + tl.load(table_ptr + page).to(tl.int64) * page_stride,
+            page_ptr=store.pages + tl.load(table_ptr + page % table_width).to(tl.int64) * page_stride,
             entry_ptr=entry_ptr,
             constants_ptr=store.constants,
             order_ptr=order_ptr,

@@ -107,6 +107,7 @@ def packer(launcher: Launcher, store: Store, observed: Observed, spans: Spans | 
         granule=policy.granule,
         stretched=int(policy.stretched),
         fit_tokens=policy.fit_tokens,
+        is_ring=int(policy.is_ring),
     )
     launch = RepeatedLaunch(launcher, pack.pack, shared, arguments)
 

@@ -19,7 +19,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "frequency_penalty": (0,),
     "presence_penalty": (0,),
 }
-_HONOURED_UNBATCHED = ("logit_bias", "frequency_penalty")  # by `generate`, which serves models that take images
+_HONOURED_UNBATCHED = ("logit_bias", "frequency_penalty")  # by `generate`, which serves requests in turn
 _DESCRIPTIVE = {"bos_token_id", "pad_token_id", "use_cache", "transformers_version", "_from_model_config"}
 
 

@@ -25,6 +25,12 @@ class Engine(EngineClient):
     """Handlers read `max_new_tokens` back from the options that they pass, to tell "length" from "stop"."""
 
     pool_limit: int | None = None
+    _has_asked = False
+
+    async def ask_how_it_serves(self) -> None:
+        if not self._has_asked:
+            self.pool_limit = await self.submit(pool_limit)
+            self.use_cb, self._has_asked = self.pool_limit is not None, True
 
     def _fit(self, inputs: Any, options: dict[str, Any]) -> None:
         tokens, longest = prompt_length(inputs), self.pool_limit
@@ -79,9 +85,8 @@ class _Checking(BaseHandler):
 
     async def handle_request(self, body: dict[str, Any], request_id: str) -> Any:
         engine = self.model_manager.get_engine(body.get("model"))
+        await engine.ask_how_it_serves()
         fields.require_valid(body, self.kind, is_batched=engine.use_cb)
-        if engine.pool_limit is None and engine.use_cb:
-            engine.pool_limit = await engine.submit(pool_limit)
         return await super().handle_request(body, request_id)
 
     async def run_in_thread(self, function: Any, *arguments: Any, **options: Any) -> Any:

@@ -10,7 +10,7 @@ from transformers.cli.serving import chat_completion, completion, model_manager,
 from ...cache.cache import TurboQuantCache
 from ...model_shape import context_length
 from . import handlers
-from .loader import CompressingLoader
+from .loader import CompressingLoader, configs_served_in_turn
 
 _build_server = server.build_server
 
@@ -22,6 +22,10 @@ def _build_with_our_errors(*arguments: Any, **options: Any) -> Any:
 
 
 class _State(utils.GenerationState):
+    def use_continuous_batching(self, config: Any, processor: Any) -> bool:
+        """Only the model's process knows, and the handlers ask it."""
+        return not any(config is own for own in configs_served_in_turn)
+
     def context_length(self, config: Any) -> int | None:
         """The stock server overlooks rotary scaling."""
         context = context_length(config)
@@ -59,10 +63,16 @@ class _Server(Serve):
         self.generation_state.cb_config = self.generation_state.cb_config or ContinuousBatchingConfig()
         self.generation_state.cb_config.allow_block_sharing = self.shares_prefixes
         config, _ = loader.load_config(self.force_model)
-        # Bad options fail before the weights are loaded.
-        TurboQuantCache(config, **self.options)
+        if not config.is_encoder_decoder:  # bad options fail before the weights are loaded
+            profile = self.options.get("profile")
+            TurboQuantCache(config, **self.options | {"profile": None if profile == "auto" else profile})
         self.generation_state.context_length(config)
-        self.loader = CompressingLoader(loader, self.options)
+        self.loader = CompressingLoader(
+            loader,
+            self.options,
+            batches=self.generation_state._continuous_batching,
+            shares_prefixes=self.shares_prefixes,
+        )
 
 
 def serve(arguments: list[str], options: dict[str, Any], *, shares_prefixes: bool) -> None:

@@ -4,41 +4,82 @@ import logging
 import weakref
 from typing import Any
 
-from ..enable import enable
+from transformers.cli.serving.model_manager import ModelLoader
+from transformers.cli.serving.utils import Modality
 
+from ...cache.cache import TurboQuantCache
+from ..enable import enable, require_compressible
+from ..servable import why_unbatched
+from .profiles import kept_profile
+
+_PREFIX_CACHE_BYTES = 1 << 30  # for requests that are served in turn
+_log = logging.getLogger("tq_hf")
 _managers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by model
+configs_served_in_turn: list[Any] = []
 
 
 class CompressingLoader:
     """transformers' loader, whose models are enabled. It is pickled into the process that runs the model."""
 
-    def __init__(self, loader: Any, options: dict[str, Any]) -> None:
-        self.loader = loader
-        self.options = options
+    def __init__(self, loader: Any, options: dict[str, Any], *, batches: bool, shares_prefixes: bool) -> None:
+        self.loader, self.options, self.batches, self.shares_prefixes = loader, options, batches, shares_prefixes
 
     def __getattr__(self, name: str) -> Any:
         if name == "loader":  # while it is being unpickled
             raise AttributeError(name)
         return getattr(self.loader, name)
 
-    def load_model_and_processor(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        logger = logging.getLogger("tq_hf")
-        logger.setLevel(logging.INFO)
-        logger.addHandler(logging.StreamHandler())
-        logger.propagate = False
-        model, processor = self.loader.load_model_and_processor(*args, **kwargs)
-        enable(model, **self.options)
-        start_manager = model.init_continuous_batching
-
-        def start_for_clients(**options: Any) -> Any:
-            _managers[model] = start_manager(**options)
-            _managers[model].sample_by_request()
-            return _managers[model]
-
-        model.init_continuous_batching = start_for_clients
+    def load_model_and_processor(self, model_id: str, **options: Any) -> tuple[Any, Any]:
+        _log.setLevel(logging.INFO)
+        _log.addHandler(logging.StreamHandler())
+        _log.propagate = False
+        model, processor = self.loader.load_model_and_processor(model_id, **options)
+        try:
+            require_compressible(model)
+        except (TypeError, ValueError) as error:
+            _log.warning(f"tq-hf: requests are served in turn, and nothing is compressed. {error}")
+            configs_served_in_turn.append(model.config)
+        else:
+            self._compress(model_id, model, processor)
         return model, processor
 
+    def _compress(self, model_id: str, model: Any, processor: Any) -> None:
+        options = dict(self.options)
+        if options.get("profile") == "auto":
+            options["profile"] = kept_profile(model_id, model, getattr(processor, "tokenizer", processor))
+        sample = TurboQuantCache(model.config, **options)
+        for line in sample._savings():
+            _log.info(f"tq-hf: {line}")
+        with enable(model, **options):
+            reason = self._why_in_turn(model, processor, sample)
+        if reason is None:
+            enable(model, **options)
+            _batch_for_clients(model)
+        else:
+            _log.warning(f"tq-hf: requests are served in turn, each with a compressed cache, since {reason}.")
+            configs_served_in_turn.append(model.config)
+            enable(model, **options, prefix_cache=_PREFIX_CACHE_BYTES if self.shares_prefixes else None)
 
-def pool_limit(model: Any, processor: Any) -> int:
-    """In tokens, prompt and answer."""
-    return int(_managers[model].batch_processor.cache.max_single_request_tokens)
+    def _why_in_turn(self, model: Any, processor: Any, sample: TurboQuantCache) -> str | None:
+        if not self.batches:
+            return "continuous batching is turned off"
+        if ModelLoader.get_model_modality(model.config, processor) != Modality.LLM:
+            return "transformers batches only models that take text alone"
+        reason = why_unbatched(model, sample)
+        return reason and f"this model cannot be batched: {reason}"
+
+
+def _batch_for_clients(model: Any) -> None:
+    start_manager = model.init_continuous_batching
+
+    def start_for_clients(**options: Any) -> Any:
+        _managers[model] = start_manager(**options)
+        _managers[model].sample_by_request()
+        return _managers[model]
+
+    model.init_continuous_batching = start_for_clients
+
+
+def pool_limit(model: Any, processor: Any) -> int | None:
+    """In tokens, prompt and answer. None if requests are served in turn."""
+    return int(_managers[model].batch_processor.cache.max_single_request_tokens) if model in _managers else None

@@ -1,0 +1,66 @@
+"""tq-serve on models that are not like Llama."""
+
+import pytest
+import torch
+
+from families import tiny_family
+from helpers import digit_tokenizer
+from servers import running_server
+from tq_hf import enable
+
+TOKENS = torch.arange(1, 801) * 7 % 127 + 1
+IN_TURN = "requests are served in turn, each with a compressed cache"
+
+
+def saved(family, folder):
+    model, tokenizer = tiny_family(family, max_position_embeddings=2048, sliding_window=450), digit_tokenizer()
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    model.save_pretrained(folder / "model")
+    tokenizer.save_pretrained(folder / "model")
+    return model, str(folder / "model")
+
+
+@pytest.mark.filterwarnings("ignore:TurboQuantCache is decoding")
+@pytest.mark.parametrize(
+    ("family", "said"),
+    [
+        ("qwen3-next", IN_TURN),
+        pytest.param("deepseek-v3", IN_TURN, marks=pytest.mark.slow),
+        pytest.param("gemma3", "fit in the compressed pool", marks=pytest.mark.slow),
+        pytest.param("gpt-oss", "fit in the compressed pool", marks=pytest.mark.slow),
+    ],
+)
+def test_a_client_gets_the_compressed_models_answer(family, said, tmp_path):
+    model, name = saved(family, tmp_path)
+    with enable(model):
+        expected = model.generate(TOKENS[None], max_new_tokens=6)[0, -6:].tolist()
+    with running_server([], name, tmp_path) as server:
+        question = " ".join(map(str, TOKENS.tolist()))
+        whole = server.ask(question, 6)  # Qwen's parser finds no start of a turn here, and takes in the prompt too
+        assert list(map(int, whole.choices[0].message.content.split()))[-6:] == expected
+        assert whole.usage.completion_tokens == 6
+        parts = [
+            chunk.choices[0].delta.content or "" for chunk in server.ask(question, 6, stream=True) if chunk.choices
+        ]
+        assert list(map(int, "".join(parts).split()))[-6:] == expected
+        log = server.log.read_text()
+    assert said in log
+    assert "One row of 1,024 tokens takes" in log
+    assert "Traceback" not in log
+
+
+@pytest.mark.slow
+def test_an_automatic_profile_is_measured_once(tmp_path, monkeypatch):
+    from transformers import AutoTokenizer
+
+    from tq_eval.paper import SMALL_MODEL
+
+    tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
+    tiny_family("llama", vocab_size=len(tokenizer)).save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    monkeypatch.setenv("HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    for is_first in (True, False):
+        with running_server(["--profile", "auto"], str(tmp_path / "model"), tmp_path) as server:
+            assert server.ask("Hello", 2).choices
+            assert ("measuring a profile" in server.log.read_text()) == is_first
+    assert len(list((tmp_path / "assets").rglob("*.safetensors"))) == 1
