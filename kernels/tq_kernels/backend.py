@@ -62,7 +62,7 @@ class Backend(ABC):
 
     @abstractmethod
     def unpack(self, blocks: Blocks, codec: Codec, levels: Tensor) -> Tensor:
-        """Float32 coords [blocks, PAGE, coords] of blocks with one leading axis."""
+        """Float32 coords [blocks, PAGE, coords] of blocks with one leading axis, and scales in bfloat16."""
 
     @abstractmethod
     def encode(self, pool: Pool, segment: int, start: int, coords: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Sixteen codes of `width` bits as one little-endian bit stream over `width` 16-bit words."""
+"""Sixteen codes of `width` bits as one little-endian bit stream over `width` 16-bit words, or a word for each bit."""
 
 import torch
 from torch import Tensor
@@ -27,3 +27,12 @@ def unpack_streams(words: Tensor) -> Tensor:
     first_bit = torch.arange(CODES_PER_STREAM, device=words.device, dtype=torch.int32) * width
     codes = with_next.index_select(-2, first_bit // WORD_BITS)
     return codes.bitwise_right_shift_((first_bit % WORD_BITS)[:, None]).bitwise_and_((1 << width) - 1)
+
+
+def pack_planes(codes: Tensor, width: int) -> Tensor:
+    """As `pack_streams`, but word b holds bit b of every code."""
+    return torch.cat([pack_streams(codes >> bit & 1, 1) for bit in range(width)], -2)
+
+
+def unpack_planes(words: Tensor) -> Tensor:
+    return torch.stack([unpack_streams(word) << bit for bit, word in enumerate(words.split(1, -2))]).sum(0)

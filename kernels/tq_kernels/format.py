@@ -7,7 +7,7 @@ x[token, order] = mean[order] + stretch · (coords[token] @ rotation)
 from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +23,13 @@ TRIALS = (0.8, 0.9, 1.0, 1.11, 1.25)
 # A fit gives every channel at least this share of the median energy: one that has been quiet may not stay so.
 ENERGY_FLOOR, LEAST_ENERGY = 0.05, 1e-6
 BLOCK_ALIGNMENT = 8  # in words: a GPU loads 16 bytes at a time
+
+# A scale of one byte is a bfloat16 without its last SCALE_SHIFT bits, so there are 16 an octave. The byte says how many
+# such steps it lies below the largest of its segment and page, which is the base. The last three bytes are special.
+SCALE_SHIFT = 3
+ZERO_BYTE, HIDDEN_BYTE, NAN_BYTE = 253, 254, 255
+SPECIAL_STEP = 0xBFE0  # as 16 bits, 0, 1 and 2 times this are a zero, a negative number and a NaN
+TRELLIS_STATES = 8
 
 
 class Scaling(IntEnum):
@@ -55,6 +62,21 @@ CURVES = {
     7: Curve(6, 3.78, 0.000215),
     8: Curve(6, 4.14, 0.000058),
 }
+# By the bits stored. The levels are one bit wider.
+TRELLIS_CURVES = {
+    1: Curve(3, 1.20, 0.306),
+    2: Curve(2, 1.82, 0.0860),
+    3: Curve(3, 2.33, 0.0246),
+    4: Curve(3, 2.66, 0.00690),
+}
+
+
+def trellis_subset(history: Any) -> Any:
+    """The last two bits of a level's number, from its step's path bit (bit 0) and the three before that.
+
+    The kernels compile this very function.
+    """
+    return 2 * ((history ^ history >> 1 ^ history >> 3) & 1) + (history >> 2 & 1)
 
 
 class Segment(NamedTuple):
@@ -67,6 +89,10 @@ class Segment(NamedTuple):
     curve:  0 if the levels are known only by their table. Otherwise they are u · (1 + |u|) for evenly spaced u,
             2^-curve apart and centred on zero, and kernels compute them instead of looking them up.
     radius: the length a vector is given before it is matched to the levels.
+
+    With a `trellis`, a token's channels are the steps of a path: step 2 * i + half is that channel of stream i. A
+    code's top bit is its step's path bit, and those before the first step are zero. Its level's number is 4 * its other
+    bits + `trellis_subset`, so twice as many levels are in reach. Word b of a stream then holds bit b of every code.
     """
 
     channels: int
@@ -74,6 +100,16 @@ class Segment(NamedTuple):
     scaling: Scaling = Scaling.NORM
     curve: int = 0
     radius: float = 1.0
+    trellis: bool = False
+    scale_bytes: int = 2  # the same in all of a codec's segments
+
+    @property
+    def level_width(self) -> int:
+        return self.width + self.trellis
+
+    @property
+    def distortion(self) -> float:
+        return (TRELLIS_CURVES if self.trellis else CURVES)[self.width].distortion
 
     @property
     def words(self) -> int:
@@ -82,8 +118,7 @@ class Segment(NamedTuple):
     @property
     def noise(self) -> float:
         """The variance of a coordinate's error over the coordinate's own, under an unbiased scale."""
-        distortion = CURVES[self.width].distortion
-        return distortion / (1 - distortion)
+        return self.distortion / (1 - self.distortion)
 
 
 @dataclass(frozen=True)
@@ -123,7 +158,7 @@ class Codec:
 
     @property
     def level_count(self) -> int:
-        return 1 << max(segment.width for segment in self.segments)
+        return 1 << max(segment.level_width for segment in self.segments)
 
     @property
     def code_words(self) -> int:
@@ -131,15 +166,32 @@ class Codec:
 
     @property
     def scale_words(self) -> int:
-        return len(self.segments) * PAGE
+        return len(self.segments) * PAGE * self.segments[0].scale_bytes // 2
+
+    @property
+    def bases(self) -> int:
+        """Scales of one byte have a base for each segment, in the places of the first channels' means.
+
+        It counts steps, so as a bfloat16 it is below 1e-28, and whatever reads the mean can take it for zero. With a
+        rotary embedding those channels of a key turn fastest, and have no mean to speak of.
+        """
+        return len(self.segments) if self.segments[0].scale_bytes == 1 else 0
 
     @property
     def mean_words(self) -> int:
         return self.dim if self.centred else 0
 
     @property
+    def mean_start(self) -> int:
+        return self.code_words + self.scale_words
+
+    @property
+    def used_words(self) -> int:
+        return self.mean_start + self.mean_words
+
+    @property
     def block_words(self) -> int:
-        return round_up(self.code_words + self.scale_words + self.mean_words, BLOCK_ALIGNMENT)
+        return round_up(self.used_words, BLOCK_ALIGNMENT)
 
 
 class Tables(NamedTuple):

@@ -24,12 +24,14 @@ class Entry(NamedTuple):
     width: int
     curve: int
     scaling: int
+    trellis: int
     first_coord: int
     first_rank: int
     rank_count: int
     # Offsets in a page, in words.
     codes: int
     scales: int
+    base: int  # 0 where scales are bfloat16
     mean: int
     # Offsets in a codebook's constants.
     levels: int
@@ -100,12 +102,14 @@ class Plan:
             width=segment.width,
             curve=segment.curve,
             scaling=segment.scaling,
+            trellis=segment.trellis,
             first_coord=codec.first_coord(index),
             first_rank=codec.ranks(index).start,
             rank_count=len(codec.ranks(index)),
             codes=start + codec.first_word(index),
-            scales=start + codec.code_words + index * PAGE,
-            mean=start + codec.code_words + codec.scale_words,
+            scales=start + codec.code_words + index * PAGE * segment.scale_bytes // 2,
+            base=start + codec.mean_start + index if codec.bases else 0,
+            mean=start + codec.mean_start,
             levels=self.level_offsets[number] + index * codec.level_count,
             rotation=self.rotation_offsets[number] + codec.first_coord(index) * codec.dim,
             radius=segment.radius,
@@ -133,8 +137,8 @@ def plan_of(
 
 
 def segment_from_json(fields: list[Any]) -> Segment:
-    channels, width, scaling, curve, radius = fields
-    return Segment(channels, width, Scaling(scaling), curve, float(radius))
+    segment = Segment(*fields)
+    return segment._replace(scaling=Scaling(segment.scaling), radius=float(segment.radius))
 
 
 @functools.cache

@@ -38,6 +38,13 @@ class Codebook:
         entries = torch.frombuffer(plan.entry_bytes(), dtype=torch.int32).to(constants.device, copy=True)
         return cls(plan, constants, entries.view(len(plan.blocks), plan.most_segments, len(Entry._fields)))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Codebook.over, (self.plan, self.constants)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Only older pickles have a state. Their entries have fewer fields."""
+        vars(self).update(vars(Codebook.over(state["plan"], state["constants"])))
+
     @classmethod
     def sharing(cls, plan: Plan, constants: Tensor) -> "Codebook":
         """Only older pickles call this, by name. Their constants are each codec's own rotation and then its levels."""
@@ -66,7 +73,7 @@ class Blocks(NamedTuple):
     """Blocks of one codec, with the same leading axes in each field.
 
     codes:  int16    [..., words of every segment]
-    scales: bfloat16 [..., segments, PAGE]
+    scales: bfloat16 or uint8 [..., segments, PAGE]
     mean:   bfloat16 [..., dim], the last axis empty when no mean is kept
     """
 
@@ -95,7 +102,8 @@ class Pool(NamedTuple):
         codec = plan.codec(block)
         sizes = [codec.code_words, codec.scale_words, codec.mean_words]
         codes, scales, mean = self.pages.narrow(1, plan.block_offsets[block], sum(sizes)).split(sizes, dim=1)
-        return Blocks(codes, scales.view(torch.bfloat16).unflatten(1, (-1, PAGE)), mean.view(torch.bfloat16))
+        scales = scales.view(torch.uint8 if codec.bases else torch.bfloat16).unflatten(1, (-1, PAGE))
+        return Blocks(codes, scales, mean.view(torch.bfloat16))
 
     def gather(self, blocks: Sequence[int], page_ids: Tensor) -> Blocks:
         """A copy [blocks, pages, ...] of blocks that share a codec."""

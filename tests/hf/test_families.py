@@ -100,7 +100,7 @@ def test_a_saved_mamba_cache_gives_the_same_tokens(tmp_path):
 @pytest.mark.filterwarnings("ignore:TurboQuantCache will compress nothing")
 @pytest.mark.parametrize(
     ("model_type", "expected"),
-    [("mllama", "right, fused"), ("recurrent_gemma", "right, nothing compressed; saving is refused")],
+    [("mllama", "right, fused"), ("recurrent_gemma", "right, fused; saving is refused")],
 )
 def test_layers_of_unequal_length_are_saved_or_refused(model_type, expected, tmp_path):
     assert sweep.outcome(model_type, tmp_path / "cache") == (expected, "")

@@ -111,7 +111,7 @@ def test_skipped_layers_stay_exact_and_are_counted_and_described():
         feed(cache, keys, values, layer=layer)
     assert torch.equal(cache.layers[1].keys, keys)
     assert cache.nbytes == walked_bytes(cache) > 2 * keys.nbytes
-    _, first, second, total = str(cache.describe()).split("\n")
+    _, first, second, total, *_ = str(cache.describe()).split("\n")
     assert first.split()[:8] == ["0", "fused", "numba", "128", "172", "32x5", "+", "32x3"]
     assert second.split()[1] == "uncompressed"
     assert [(row.attention, row.packed, row.exact) for row in cache.describe().rows] == [

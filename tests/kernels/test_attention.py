@@ -12,7 +12,7 @@ from tq_hf.recipes.adaptive import AdaptiveRecipe
 from tq_hf.recipes.tables import curved_segment
 from tq_kernels import operations
 from tq_kernels.calls import Attention
-from tq_kernels.format import Codec
+from tq_kernels.format import CURVES, TRELLIS_CURVES, Codec
 from tq_kernels.numba_backend import backend as numba_backend
 from tq_kernels.numba_backend import instruction_sets
 from tq_kernels.once import once
@@ -55,11 +55,13 @@ def test_every_recipe_and_head_size(backend, recipe, bits, dim, length):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("width", range(1, 9))
-def test_every_width(backend, width):
+@pytest.mark.parametrize(
+    ("width", "trellis"), [(width, False) for width in CURVES] + [(width, True) for width in TRELLIS_CURVES]
+)
+def test_every_width(backend, width, trellis):
     class OneWidth(AdaptiveRecipe):
         def codecs(self, ceilings, key_dim, value_dim):
-            return (Codec((curved_segment(key_dim, width),), key_dim, centred=True),) * 2
+            return (Codec((curved_segment(key_dim, width, trellis=trellis),), key_dim, centred=True),) * 2
 
     layer = build(backend, 16, 200, recipe=OneWidth())
     assert [codec.segments[0].width for codec in layer.store.plan.codecs] == [width]

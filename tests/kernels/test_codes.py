@@ -5,7 +5,7 @@ from helpers import TRITON, device_for, relative_error
 from tq_hf.recipes.tables import build_tables, curved_segment
 from tq_hf.vectors import pages
 from tq_kernels.bitpack import pack_streams, unpack_streams
-from tq_kernels.format import CURVES, Codec, Scaling, Segment, page_count
+from tq_kernels.format import CURVES, TRELLIS_CURVES, Codec, Scaling, Segment, page_count
 from tq_kernels.plan import plan_of
 from tq_kernels.pool import Codebook, Pool
 from tq_kernels.selection import select_backend
@@ -15,6 +15,7 @@ SEGMENTS = [
     tuple(
         curved_segment(channels, width)._replace(scaling=Scaling.SAME_NORM) for channels, width in ((16, 4), (24, 1))
     ),
+    *((curved_segment(40, width, trellis=True),) for width in TRELLIS_CURVES),
     (Segment(8, 8), Segment(32, 5)),
     (Segment(16, 3), Segment(24, 2), Segment(40, 1, Scaling.RESIDUAL)),
     (Segment(40, 1, Scaling.RESIDUAL),),
@@ -49,7 +50,7 @@ def test_a_stream_is_its_codes_in_little_endian_order(width):
 
 @pytest.mark.parametrize("backend", ["numba", TRITON])
 @pytest.mark.parametrize(
-    "segments", SEGMENTS, ids=lambda segments: "+".join(f"{s.width}{s.scaling.name}" for s in segments)
+    "segments", SEGMENTS, ids=lambda segments: "+".join(f"{s.width}{'t' * s.trellis}{s.scaling.name}" for s in segments)
 )
 def test_kernels_write_and_read_the_reference_format(round_trip, backend, segments):
     tokens = torch.randn(300, 40) * torch.rand(300, 1)
@@ -82,3 +83,10 @@ def test_curves_reach_their_stated_distortion(width):
         tokens.flatten()[:, None] - levels[torch.bucketize(tokens.flatten(), (levels[1:] + levels[:-1]) / 2)][:, None]
     )
     assert float(error.square().mean()) == pytest.approx(CURVES[width].distortion, rel=0.08)
+
+
+@pytest.mark.parametrize("width", TRELLIS_CURVES)
+def test_trellis_codes_reach_their_stated_distortion(round_trip, width):
+    tokens, segment = torch.randn(256, 512), curved_segment(512, width, trellis=True)
+    cosines = torch.cosine_similarity(round_trip("numba", "torch", (segment,), tokens), tokens)
+    assert 1 - float(cosines.square().mean()) == pytest.approx(segment.distortion, rel=0.05)

@@ -58,17 +58,21 @@ def test_generate_batch_with_its_sizing_probe(mock_gpu, emulator, model, monkeyp
     assert own == scenarios.served(model, **sizes, backend="torch")
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_in_llamas_shapes(mock_gpu, emulator, unchecked, monkeypatch, capability):
+@pytest.mark.parametrize(("capability", "bits"), [(80, 4), (90, 4), (90, 2.5), (80, 3)])
+def test_every_kernel_in_llamas_shapes(mock_gpu, emulator, unchecked, monkeypatch, capability, bits):
     mock_gpu(capability, multiprocessors=2, execute=emulator)  # two programs fit each side's basis at once
     backend, real = select_backend("triton", CPU), (torch.arange(330) >= 3)[None]
     keys, values, query = (uneven(1, heads, 330, 128).bfloat16() for heads in (1, 1, 4))
-    own, reference = (make_store("torch", tail=330, dim=128, dtype=torch.bfloat16) for _ in range(2))
+    own, reference = (make_store("torch", tail=330, dim=128, head_bits=(bits,), dtype=torch.bfloat16) for _ in range(2))
     add("triton", own, keys, values, query[:, :, -8:], real)
     add("torch", reference, keys, values, query[:, :, -8:], real)
     assert torch.equal(own.rows.counts, reference.rows.counts)
     for side in (KEYS, VALUES):
-        assert relative_error(held(own)[side], held(reference)[side]) < 0.01
+        if bits == 4:
+            assert relative_error(held(own)[side], held(reference)[side]) < 0.01
+        else:  # one tie in a trellis changes a token's whole path, so the codes are compared by their error
+            errors = [relative_error(held(store)[side], (keys, values)[side]) for store in (own, reference)]
+            assert errors[0] == pytest.approx(errors[1], rel=0.01)
         assert relative_error(operations.read(backend, own, side, 2, 330), held(own)[side][:, :, 2:]) < 3e-3
 
     draft = torch.ones(3, 330, dtype=torch.bool).tril(327) & real

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tq_kernels.format import PAGE
+from tq_kernels.format import PAGE, ZERO_BYTE
 from tq_kernels.pool import Codebook, Pool
 from tq_kernels.store import Count, Policy, Rows, Store
 from tq_kernels.tensors import plain_tensors
@@ -121,4 +121,5 @@ def crop(store: Store, *, length: int, packed: int, kept: int) -> None:
         if kept % PAGE:  # a dropped NaN must not linger
             pages = rows.page_table[:, kept // PAGE % store.table_width].long()
             for block in range(len(store.plan.blocks)):
-                store.pool.block(block).scales[pages, :, kept % PAGE :] = 0
+                scales = store.pool.block(block).scales
+                scales[pages, :, kept % PAGE :] = 0 if scales.is_floating_point() else ZERO_BYTE

@@ -106,8 +106,9 @@ def _summarize_layer(index: int, layer: Any, tiers: tuple[int, ...]) -> LayerSum
 
 
 def _codes(codec: Codec) -> str:
-    """Channels × bits of each segment."""
+    """Channels × bits of each segment, with a t for a trellis."""
     return " + ".join(
-        f"{segment.channels}x{segment.width}" + (" qjl" if segment.scaling is Scaling.RESIDUAL else "")
+        f"{segment.channels}x{segment.width}"
+        + (" qjl" if segment.scaling is Scaling.RESIDUAL else "t" * segment.trellis)
         for segment in codec.segments
     )

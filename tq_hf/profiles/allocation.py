@@ -55,10 +55,10 @@ class _Side(NamedTuple):
     harm: np.ndarray  # [heads, codecs]
 
 
-def _sides(sensitivity: Sensitivity, key_dim: int, value_dim: int) -> tuple[_Side, _Side]:
+def _sides(sensitivity: Sensitivity, key_dim: int, value_dim: int, bits: float) -> tuple[_Side, _Side]:
     sides = []
     for side, dim, matrices in ((KEYS, key_dim, sensitivity.keys), (VALUES, value_dim, sensitivity.values)):
-        codecs = [candidate.codec for candidate in AdaptiveRecipe().candidates(side, dim)]
+        codecs = [candidate.codec for candidate in AdaptiveRecipe().candidates(side, dim, Ceilings(bits))]
         harm = predicted(matrices + _FLOOR * matrices.mean((0, 1)), codecs)
         if side == KEYS:
             spread = np.clip(_NOISE_ATTRACTION * predicted(sensitivity.logits, codecs), 1e-9, _SATURATION)
@@ -160,7 +160,7 @@ def allocate(sensitivity: Sensitivity, layers: dict[int, int], key_dim: int, val
 
     layers: the group of each, which has its own share of the bits
     """
-    keys, values = _sides(sensitivity, key_dim, value_dim)
+    keys, values = _sides(sensitivity, key_dim, value_dim, bits)
     uniform, heads = AdaptiveRecipe().codecs(Ceilings(bits), key_dim, value_dim), len(keys.harm)
     groups = np.repeat(list(layers.values()), heads // len(layers))
     budget = heads * sum(map(token_bits, uniform))

@@ -148,7 +148,7 @@ def _layer_sensitivity(probe: _Probe, key_squares: Tensor, value_squares: Tensor
     def coded_energy(side: int) -> Tensor:
         tokens = probe.leaves[side].detach()[0, :, :packed].float()
         is_counted = torch.arange(packed, device=tokens.device) >= store.sink_slots
-        residuals = tokens - by_token(page_means(tokens, is_counted, 0), range(packed))
+        residuals = tokens - by_token(page_means(tokens, is_counted, 0, store.plan.head_codecs(side)), range(packed))
         return in_basis(side, residuals[:, coded].square(), -2)
 
     keys, values = coded_energy(KEYS), coded_energy(VALUES)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tq_kernels.format import KEYS, Codec, Scaling, Segment
 from tq_kernels.store import UNLIMITED, Policy
 
-from .recipe import FEWEST_CHANNELS, WIDTHS, Candidate, Recipe
+from .recipe import FEWEST_CHANNELS, WIDTHS, Candidate, Ceilings, Recipe
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class PaperRecipe(Recipe):
     def policy(self) -> Policy:
         return Policy(window=self.window, granule=1, stretched=False, fit_tokens=UNLIMITED)
 
-    def candidates(self, side: int, dim: int) -> list[Candidate]:
+    def candidates(self, side: int, dim: int, ceilings: Ceilings) -> list[Candidate]:
         """b bits a channel, and one more for the outliers. The more code bits, the better."""
         candidates = []
         for width, outliers in itertools.product(WIDTHS, range(0, dim - FEWEST_CHANNELS + 1, FEWEST_CHANNELS)):

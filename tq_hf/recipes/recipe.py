@@ -30,7 +30,7 @@ class Candidate(NamedTuple):
 
 def token_bits(codec: Codec) -> float:
     """What one token's keys or values cost in a page."""
-    return 16 * (codec.code_words + codec.scale_words + codec.mean_words) / PAGE
+    return 16 * codec.used_words / PAGE
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Recipe(ABC):
     def policy(self) -> Policy: ...
 
     @abstractmethod
-    def candidates(self, side: int, dim: int) -> list[Candidate]: ...
+    def candidates(self, side: int, dim: int, ceilings: Ceilings) -> list[Candidate]: ...
 
     def codecs(self, ceilings: Ceilings, key_dim: int, value_dim: int) -> tuple[Codec, Codec]:
         return _best_codecs(self, ceilings, key_dim, value_dim)
@@ -67,7 +67,7 @@ def require_packable(dim: int) -> None:
 def _best_codecs(recipe: Recipe, ceilings: Ceilings, key_dim: int, value_dim: int) -> tuple[Codec, Codec]:
     require_packable(key_dim)
     require_packable(value_dim)
-    keys, values = recipe.candidates(KEYS, key_dim), recipe.candidates(VALUES, value_dim)
+    keys, values = recipe.candidates(KEYS, key_dim, ceilings), recipe.candidates(VALUES, value_dim, ceilings)
     if recipe.shares_bits and ceilings.key_bits is None and ceilings.value_bits is None:
         key_codec, value_codec = _best_within("bits", ceilings, [keys, values])
     else:

@@ -7,15 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tq_kernels.format import CURVES, Codec, Scaling, Segment, Tables, curve_levels
+from tq_kernels.format import CURVES, TRELLIS_CURVES, Codec, Scaling, Segment, Tables, curve_levels
 
 _WIDEST_FLAT = 256  # wider Haar rotations spread a channel evenly enough, and flattening them takes seconds
 
 
-def curved_segment(channels: int, width: int) -> Segment:
-    exponent, top_level, _ = CURVES[width]
-    radius = math.sqrt(channels) * float(curve_levels(width, exponent)[-1]) / top_level
-    return Segment(channels, width, Scaling.UNBIASED, exponent, radius)
+@functools.cache
+def curved_segment(channels: int, width: int, *, trellis: bool = False, scale_bytes: int = 2) -> Segment:
+    """Widths that have no trellis get plain codes."""
+    trellis = trellis and width in TRELLIS_CURVES
+    exponent, top_level, _ = (TRELLIS_CURVES if trellis else CURVES)[width]
+    radius = math.sqrt(channels) * float(curve_levels(width + trellis, exponent)[-1]) / top_level
+    return Segment(channels, width, Scaling.UNBIASED, exponent, radius, trellis, scale_bytes)
 
 
 @functools.cache
@@ -78,8 +81,9 @@ def sketch_levels(dim: int) -> Tensor:
 def build_tables(codec: Codec, seed: int) -> Tables:
     levels = torch.zeros(len(codec.segments), codec.level_count, dtype=torch.float32, device="cpu")
     rotation = levels.new_zeros((codec.coords, codec.dim))
-    for index, (channels, width, scaling, curve, _) in enumerate(codec.segments):
-        if scaling is Scaling.RESIDUAL:
+    for index, segment in enumerate(codec.segments):
+        channels, width, curve = segment.channels, segment.level_width, segment.curve
+        if segment.scaling is Scaling.RESIDUAL:
             own_levels, own_rotation = sketch_levels(channels), sketch(channels, seed)
         elif curve:
             rotate = flat_rotation if channels <= _WIDEST_FLAT else haar_rotation

@@ -86,6 +86,8 @@ def why_unbatched(model: Any, sample: TurboQuantCache) -> str | None:
         return f"it has {' and '.join(sorted(kinds))} layers"
     if not all(type(layer) in (GrowingLayer, SkippedLayer, DynamicSlidingWindowLayer) for layer in sample.layers):
         return "it has layers with a recurrent state, or with no cache of their own"
+    if config.model_type == "moshi":
+        return "its prompts see past its sliding window"
     if getattr(config, "kv_lora_rank", None) is not None:
         return "it has latent attention"
     if config._attn_implementation not in ("sdpa", attention.NAME):

@@ -23,7 +23,7 @@ from . import pages
 from .centres import Centres
 from .ids import IdSet
 
-_FORMAT = Format("tq-hf index", version=3, first_fully_checked=3)
+_FORMAT = Format("tq-hf index", version=4, first_fully_checked=3)
 _METRICS = ("cosine", "ip")
 _VARIANTS = ("rescaled", "mse", "prod")
 _QUERY_BLOCK = 1024
@@ -80,7 +80,7 @@ class VectorIndex:
     def _codec(self) -> Codec:
         channels = self.dim + self.dim % 2
         if self.variant == "rescaled":
-            segments = [curved_segment(channels, self.bits)]
+            segments = [curved_segment(channels, self.bits, trellis=self.bits < 4)]
         elif self.variant == "mse":
             segments = [Segment(channels, self.bits)]
         else:

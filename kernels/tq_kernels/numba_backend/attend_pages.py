@@ -8,9 +8,10 @@ from . import simd
 from .integer_loops import round_query
 from .loops import SUM_LANES, Operands
 from .matrices import Matrix, add_product, dot_rows
-from .memory import Floats, Words, as_bytes, offset, reader, stack_floats
+from .memory import Floats, Words, as_bytes, as_words, offset, reader, stack_floats
 from .products import Product, run_product
 from .runtime import helper, inlined
+from .scales import read_scales
 from .simd import LINE_BYTES
 from .softmax import UNSEEN, AttendCall, Task, restrict, weigh
 from .views import (
@@ -87,7 +88,7 @@ def _run_products(call: AttendCall, task: Task, page: Words, next_page: Words, s
         operands = Operands(
             codes=offset(page, entry.codes),
             next_codes=offset(next_page, entry.codes),
-            scales=offset(page, entry.scales),
+            scales=read_scales(entry, page, as_words(task.spare)),
             levels=offset(call.store.constants, entry.levels),
             streams=entry.channels // 2,
             given=offset(folded, coord) if side == KEYS else task.scores,
@@ -121,10 +122,11 @@ def attend_pages(call: AttendCall, task: Task, start: int, stop: int) -> None:
         _prefetch_scales_and_mean(next_page, values, value_means)
         mean = floats_at(as_bytes(offset(page, keys.mean)), BFLOAT16, key_means, task.spare)
         dot_rows(Matrix(mean_scores, 1, lanes, 1), queries, Matrix(mean, 0, 1, key_means))
+        first_scales = read_scales(keys, page, as_words(task.spare))
         for lane in range(lanes):
             shared = mean_scores[lane]
             for slot in range(PAGE):
-                task.scores[lane * PAGE + slot] = UNSEEN if from_bfloat16(page[keys.scales + slot]) < 0 else shared
+                task.scores[lane * PAGE + slot] = UNSEEN if from_bfloat16(first_scales[slot]) < 0 else shared
         _run_products(call, task, page, next_page, KEYS, folded)
         restrict(call, task, 0, position, min(PAGE, stop - position))
         weigh(task, store.value_dim, min(PAGE, stop - position))

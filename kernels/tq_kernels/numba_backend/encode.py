@@ -22,8 +22,10 @@ from .lanes import (
     to_ints,
     where,
 )
-from .memory import Floats, Words, offset, stack_floats
+from .memory import Bytes, Floats, Words, as_bytes, as_words, offset, stack_floats
 from .runtime import helper, inlined
+from .scales import read_scales, write_scales
+from .trellis import search_paths, step_back
 from .views import to_bfloat16
 
 _UNBIASED, _SAME_NORM = int(Scaling.UNBIASED), int(Scaling.SAME_NORM)
@@ -80,17 +82,36 @@ def _nearest(entry: Entry, table: Floats, values: Lanes) -> tuple[Lanes, Lanes]:
 
 
 @inlined
-def _best_trial(entry: Entry, table: Floats, values: Floats, stride: int, inverses: Lanes) -> tuple[Lanes, Lanes]:
+def _agreement(
+    entry: Entry, table: Floats, values: Floats, stride: int, gains: Lanes, choices: Bytes
+) -> tuple[Lanes, Lanes]:
+    """Of values · gains with the levels that they would get: their inner product, and the levels' squared length."""
+    along, squares = floats(0.0), floats(0.0)
+    if entry.trellis:
+        states = search_paths(entry, table, values, stride, gains, choices)
+        for step in range(entry.channels - 1, -1, -1):
+            channel, _, levels, states = step_back(entry, values, stride, gains, choices, step, states)
+            along += load(values, channel * stride) * gains * levels
+            squares += levels * levels
+        return along, squares
+    for channel in range(entry.channels):
+        sizes = magnitude(load(values, channel * stride)) * gains  # levels are symmetric
+        levels = _on_curve(entry, sizes)[1] if entry.curve else _nearest(entry, table, sizes)[1]
+        along += sizes * levels
+        squares += levels * levels
+    return along, squares
+
+
+@inlined
+def _best_trial(
+    entry: Entry, table: Floats, values: Floats, stride: int, inverses: Lanes, choices: Bytes
+) -> tuple[Lanes, Lanes]:
     """The magnification of the unit vectors whose codes are closest in angle, and what their scale is divided by."""
     radii, divisors, closest = floats(entry.radius), floats(1.0), floats(-1.0)
     for trial in range(len(TRIALS) if entry.scaling == _UNBIASED or entry.scaling == _SAME_NORM else 0):
-        radius, along, squares = entry.radius * float32(TRIALS[trial]), floats(0.0), floats(0.0)
-        for channel in range(entry.channels):
-            sizes = magnitude(load(values, channel * stride)) * inverses  # levels are symmetric
-            levels = _on_curve(entry, sizes * radius)[1] if entry.curve else _nearest(entry, table, sizes * radius)[1]
-            along += sizes * levels
-            squares += levels * levels
-        size = root(squares)
+        radius = entry.radius * float32(TRIALS[trial])
+        along, squares = _agreement(entry, table, values, stride, inverses * radius, choices)
+        along, size = along / radius, root(squares)
         is_closer = along / size > closest
         closest, radii = where(is_closer, along / size, closest), where(is_closer, radius, radii)
         divisors = where(is_closer, larger(along, floats(1e-6)) if entry.scaling == _UNBIASED else size, divisors)
@@ -98,35 +119,51 @@ def _best_trial(entry: Entry, table: Floats, values: Floats, stride: int, invers
 
 
 @inlined
-def _write_codes(entry: Entry, page: Words, channel: int, group: int, codes: Lanes, written: Lanes) -> None:
-    """`written` has the bits of a code set in the lanes that are to change."""
+def _write_bits(page: Words, place: int, bits: Lanes, written: Lanes) -> None:
+    before = load(page, place)
+    store(page, place, before ^ ((before ^ bits) & written))
+
+
+@inlined
+def _write_codes(entry: Entry, page: Words, channel: int, group: int, codes: Lanes, is_written: Lanes) -> None:
     streams = entry.channels // 2
     half = channel >= streams
-    word, shift = divmod((half * GROUPS + group) * entry.width, WORD_BITS)
-    codes, written = codes << shift, written << shift
-    for part in range(2 if shift + entry.width > WORD_BITS else 1):
-        place = entry.codes + ((word + part - half) * streams + channel) * LANES
-        before = load(page, place)
-        store(page, place, before ^ ((before ^ codes) & written))
-        codes, written = codes >> WORD_BITS, written >> WORD_BITS
+    first_word, code = entry.codes + (channel - half * streams) * LANES, half * GROUPS + group
+    if entry.trellis:
+        for bit in range(entry.width):
+            _write_bits(
+                page, first_word + bit * streams * LANES, codes >> bit << code, where(is_written, ints(1 << code), 0)
+            )
+        return
+    word, shift = divmod(code * entry.width, WORD_BITS)
+    codes, written = codes << shift, where(is_written, ints((1 << entry.width) - 1 << shift), 0)
+    _write_bits(page, first_word + word * streams * LANES, codes, written)
+    if shift + entry.width > WORD_BITS:
+        _write_bits(page, first_word + (word + 1) * streams * LANES, codes >> WORD_BITS, written >> WORD_BITS)
 
 
 @helper
 def encode_segment(entry: Entry, constants: Floats, coords: Coords, page: Words) -> None:
     """The coords are replaced by their levels."""
-    table, scales = offset(constants, entry.levels), stack_floats(PAGE)
+    table, scales, stride = offset(constants, entry.levels), stack_floats(PAGE), coords.stride
+    choices = as_bytes(stack_floats(entry.channels * LANES // 4))
     for group in range(coords.first // LANES, (coords.stop + LANES - 1) // LANES):
         values, slots = offset(coords.data, group * LANES), counting_from(group * LANES)
-        written = where((slots >= coords.first) & (slots < coords.stop), ints((1 << entry.width) - 1), 0)
-        norms = token_norms(values, coords.stride, entry.channels)
+        is_written = (slots >= coords.first) & (slots < coords.stop)
+        norms = token_norms(values, stride, entry.channels)
         inverses = where(norms > 1e-35, 1.0 / norms, 0.0)
-        radii, divisors = _best_trial(entry, table, values, coords.stride, inverses)
+        radii, divisors = _best_trial(entry, table, values, stride, inverses, choices)
         store(scales, group * LANES, norms / divisors)
-        for channel in range(entry.channels):
-            codes, levels = _nearest(entry, table, load(values, channel * coords.stride) * inverses * radii)
-            _write_codes(entry, page, channel, group, codes, written)
-            store(values, channel * coords.stride, levels)
-    for slot in range(coords.first, coords.stop):
-        page[entry.scales + slot] = to_bfloat16(scales[slot])
-    for slot in range(coords.stop, PAGE):  # these get no weight, but that would not cancel a stale NaN
-        page[entry.scales + slot] = 0
+        gains = inverses * radii
+        states = search_paths(entry, table, values, stride, gains, choices) if entry.trellis else ints(0)
+        for step in range(entry.channels - 1, -1, -1):
+            if entry.trellis:
+                channel, codes, levels, states = step_back(entry, values, stride, gains, choices, step, states)
+            else:
+                channel, (codes, levels) = step, _nearest(entry, table, load(values, step * stride) * gains)
+            _write_codes(entry, page, channel, group, codes, is_written)
+            store(values, channel * stride, levels)
+    stored = read_scales(entry, page, as_words(stack_floats(PAGE // 2)))
+    for slot in range(coords.first, PAGE):  # later slots get no weight, but that would not cancel a stale NaN
+        stored[slot] = to_bfloat16(scales[slot]) if slot < coords.stop else 0
+    write_scales(entry, page, stored)

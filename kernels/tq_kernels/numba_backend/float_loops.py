@@ -1,6 +1,5 @@
 """The inner loops in float32, for any levels and any CPU."""
 
-import functools
 from typing import Any
 
 from llvmlite import ir
@@ -16,10 +15,9 @@ _EVENS_FIRST = [*range(0, LANES, 2), *range(1, LANES, 2)]
 _IN_ORDER = [_EVENS_FIRST.index(lane) for lane in range(LANES)]
 
 
-def _levels(loop: Loop, half: int, group: int, stream: Any) -> Any:
-    """Of LANES tokens in one channel, the even tokens first."""
-    builder, width = loop.builder, loop.segment.width
-    words, shift = loop.words_with(half, group, functools.partial(loop.words, stream=stream))
+def _levels(loop: Loop, words: Any, shift: int) -> Any:
+    """Of LANES tokens in one channel, whose numbers start at this bit. The even tokens come first."""
+    builder, width = loop.builder, loop.segment.level_width
     pairs = builder.bitcast(words, vector(INT32, LANES // 2))
     both = loop.shuffle(pairs, range(LANES), builder.lshr(pairs, constant(INT32, WORD_BITS, LANES // 2)))
     codes = builder.and_(both, constant(INT32, ((1 << width) - 1) << shift))
@@ -55,10 +53,10 @@ def add_scores(loop: Loop) -> None:
         sums = {place: cgutils.alloca_once_value(builder, constant(FLOAT, 0.0)) for place in places}
         for half in range(2):
             with cgutils.for_range(builder, operands.streams) as stream:
-                channel = loop.channel(half, stream.index)
+                channel, level_bits = loop.channel(half, stream.index), loop.level_bits(stream.index)
                 for (group, query), total in sums.items():
                     factor = loop.splat(builder.load(loop.at(loop.query(query), channel)))
-                    levels = _levels(loop, half, group, stream.index)  # LLVM computes them once for all queries
+                    levels = _levels(loop, *level_bits(half, group))  # LLVM computes them once for all queries
                     builder.store(loop.multiply_add(levels, factor, builder.load(total)), total)
         for (group, query), total in sums.items():
             slot = query * PAGE + group * LANES
@@ -76,9 +74,9 @@ def add_weighted(loop: Loop) -> None:
         loop.store(scaled, slot, loop.shuffle(weights, _EVENS_FIRST))
     for half in range(2):
         with cgutils.for_range(builder, operands.streams) as stream:
-            sums = [constant(FLOAT, -0.0)] * loop.queries
+            sums, level_bits = [constant(FLOAT, -0.0)] * loop.queries, loop.level_bits(stream.index)
             for group in range(GROUPS):
-                levels = _levels(loop, half, group, stream.index)
+                levels = _levels(loop, *level_bits(half, group))
                 for query in range(loop.queries):
                     weights = loop.load(scaled, query * PAGE + group * LANES, vector(FLOAT))
                     sums[query] = loop.multiply_add(levels, weights, sums[query])
@@ -93,6 +91,7 @@ def unpack(loop: Loop) -> None:
     for half in range(2):
         with cgutils.for_range(loop.builder, loop.operands.streams) as stream:
             result = loop.at(loop.operands.result, loop.times(loop.channel(half, stream.index), PAGE))
+            level_bits = loop.level_bits(stream.index)
             for group in range(GROUPS):
-                levels = loop.shuffle(_levels(loop, half, group, stream.index), _IN_ORDER)
+                levels = loop.shuffle(_levels(loop, *level_bits(half, group)), _IN_ORDER)
                 loop.store(result, group * LANES, loop.builder.fmul(levels, loop.scales(group)))

@@ -32,7 +32,7 @@ class _Scheme(NamedTuple):
 
 
 def _whole_levels(segment: Segment) -> list[int]:
-    odd = range(1 - (1 << segment.width), 1 << segment.width, 2)
+    odd = range(1 - (1 << segment.level_width), 1 << segment.level_width, 2)
     return [k * ((2 << segment.curve) + abs(k)) for k in odd]
 
 
@@ -55,7 +55,7 @@ def top_number(segment: Segment) -> int:
 
 def _numbers(loop: Loop, words: Any, shift: int) -> Any:
     """Of the codes that start at bit `shift` of these words."""
-    builder, segment, code_mask = loop.builder, loop.segment, (1 << loop.segment.width) - 1
+    builder, segment, code_mask = loop.builder, loop.segment, (1 << loop.segment.level_width) - 1
 
     def each(value: int) -> Any:
         return constant(INT16, value, words.type.count)
@@ -101,12 +101,9 @@ def _score_sums(loop: Loop, groups: range, tokens: Sequence[int], prefetched: ra
     order = [token + stream * LANES for token in tokens for stream in range(2)]
     with cgutils.for_range(builder, stream_pairs) as pair:
         _prefetch_pair(loop, pair.index, prefetched)
-
-        def words(word: int) -> Any:
-            return loop.shuffle(loop.words(word, loop.times(pair.index, 2), _PAIR_WORDS), order)
-
+        level_bits = loop.level_bits(loop.times(pair.index, 2), _PAIR_WORDS, order)
         for half in range(2):
-            numbers = {group: _numbers(loop, *loop.words_with(half, group, words)) for group in groups}
+            numbers = {group: _numbers(loop, *level_bits(half, group)) for group in groups}
             channel_pair = builder.add(loop.times(stream_pairs, half), pair.index)
             for (group, query), total in sums.items():
                 both = loop.load(loop.at(loop.query(query), channel_pair), 2, INT32)
@@ -179,13 +176,13 @@ def add_weighted(loop: Loop) -> None:
         _prefetch_pair(loop, pair.index, range(loop.segment.width))
         for member in range(0, 2, instructions.words // LANES):
             stream = builder.add(loop.times(pair.index, 2), INT64(member))
-            words = functools.partial(loop.words, stream=stream, count=instructions.words)
+            level_bits = loop.level_bits(stream, instructions.words)
             sums = {(half, query): own.start for half in range(2) for query, own in enumerate(weights)}
             halves_at_once = 2 if 4 * loop.queries <= instructions.accumulators else 1
             for first in range(0, 2, halves_at_once):
                 halves = range(first, first + halves_at_once)
                 for group, half in ((group, half) for group in range(GROUPS) for half in halves):
-                    numbers = _numbers(loop, *loop.words_with(half, group, words))
+                    numbers = _numbers(loop, *level_bits(half, group))
                     for query, own in enumerate(weights):
                         sums[half, query] = instructions.add_products(
                             loop, sums[half, query], numbers, own.rounded[group]

@@ -3,7 +3,8 @@
 A loop is generated for its code width and number of queries, so that every shift and mask is a constant.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..bitpack import WORD_BITS
@@ -13,6 +14,9 @@ from .simd import INT16, INT64, Emitter, constant, vector
 
 MOST_QUERIES = 4  # that share one unpacking: their accumulators fill half of AVX2's registers
 SUM_LANES = LANES // 2
+
+# From a half and a group to words that hold those tokens' whole level numbers, and the bit at which they start.
+LevelBits = Callable[[int, int], tuple[Any, int]]
 
 
 class Operands(NamedTuple):
@@ -55,10 +59,60 @@ class Loop(Emitter):
         row = self.builder.add(self.times(self.operands.streams, word), stream)
         return self.load(self.operands.codes, self.times(row, LANES), vector(INT16, count))
 
-    def words_with(self, half: int, group: int, words: Callable[[int], Any]) -> tuple[Any, int]:
-        """Words that hold these tokens' whole codes, and the bit at which they start. `words` gives a stream's nth."""
+    def earlier_path(self, stream: Any, back: int, count: int) -> Any:
+        """A trellis's path bits so many streams before, where `words` would have those of `stream`."""
+        parts = []
+        for member in range(count // LANES):
+            earlier = self.builder.add(stream, INT64(member - back))
+            exists = self.builder.icmp_signed(">=", earlier, INT64(0))
+            words = self.words(self.segment.width - 1, self.builder.select(exists, earlier, stream))
+            parts.append(self.builder.select(exists, words, constant(INT16, 0)))
+        return self.shuffle(parts[0], range(count), parts[-1])
+
+    def level_bits(self, stream: Any, count: int = LANES, order: Sequence[int] = ()) -> LevelBits:
+        """For `count` words from this stream on, taken in this order."""
+
+        def arranged(words: Any) -> Any:
+            return self.shuffle(words, order) if order else words
+
+        words = [arranged(self.words(word, stream, count)) for word in range(self.segment.width)]
+        if not self.segment.trellis:
+            return functools.partial(self._from_stream, words)
+        earlier = [arranged(self.earlier_path(stream, back, count)) for back in (1, 2)]
+        return self._from_trellis(words, *earlier)
+
+    def _from_stream(self, words: list[Any], half: int, group: int) -> tuple[Any, int]:
         word, shift = divmod((half * GROUPS + group) * self.segment.width, WORD_BITS)
-        low = words(word)
         if shift + self.segment.width <= WORD_BITS:
-            return low, shift
-        return self.call("fshr", words(word + 1), low, constant(INT16, shift, low.type.count)), 0
+            return words[word], shift
+        return self.call("fshr", words[word + 1], words[word], constant(INT16, shift, words[word].type.count)), 0
+
+    def _from_trellis(self, planes: list[Any], before: Any, before_that: Any) -> LevelBits:
+        """`trellis_subset` for all of a word's bits at once. Four planes are then transposed into words of nibbles."""
+        builder, path = self.builder, planes[-1]
+
+        def each(value: int) -> Any:
+            return constant(INT16, value, path.type.count)
+
+        def merged(low: Any, high: Any, mask: int) -> Any:
+            return builder.or_(builder.and_(low, each(mask)), builder.and_(high, each(~mask)))
+
+        def interleaved(low: Any, high: Any, bits: int) -> list[Any]:
+            """Each run of so many bits of `low` with the same run of `high` above it: the even runs, and the odd."""
+            mask = {1: 0x5555, 2: 0x3333}[bits]
+            return [merged(low, builder.shl(high, each(bits)), mask), merged(builder.lshr(low, each(bits)), high, mask)]
+
+        one_back, three_back = (self.call("fshr", *pair, each(8)) for pair in ((path, before), (before, before_that)))
+        bits = [before, builder.xor(path, builder.xor(one_back, three_back)), *planes[:-1], each(0), each(0)]
+        low_pairs, high_pairs = interleaved(bits[0], bits[1], 1), interleaved(bits[2], bits[3], 1)
+        nibbles = [interleaved(low, high, 2) for low, high in zip(low_pairs, high_pairs, strict=True)]
+
+        def level_bits(half: int, group: int) -> tuple[Any, int]:
+            code = half * GROUPS + group
+            words, shift = nibbles[code % 2][code // 2 % 2], code // 4 * 4
+            if self.segment.level_width <= 4:
+                return words, shift
+            fifth = builder.lshr(bits[4], each(code - 4)) if code >= 4 else builder.shl(bits[4], each(4 - code))
+            return merged(builder.lshr(words, each(shift)), fifth, 0xF), 0
+
+        return level_bits

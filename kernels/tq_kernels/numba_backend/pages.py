@@ -2,13 +2,13 @@
 
 from numba import float32
 
-from ..format import HIDDEN, KEYS, LANES, PAGE, Scaling
+from ..format import HIDDEN, HIDDEN_BYTE, KEYS, LANES, PAGE, Scaling
 from ..plan import Entry
 from .encode import Coords, encode_segment, token_norms
 from .fit import Tail, counted_mean, is_real, read_token
 from .lanes import floats, load, store, transpose
 from .matrices import Matrix, add_product
-from .memory import Floats, Words, as_ints, offset, stack_floats
+from .memory import Floats, Words, as_bytes, as_ints, offset, stack_floats
 from .runtime import helper, inlined
 from .views import StoreView, add_scaled, fill, from_bfloat16, page_id, read_entry, to_bfloat16
 
@@ -91,5 +91,7 @@ def pack_page(view: StoreView, tail: Tail, start: int, stop: int, scratch: Float
         elif has_residual:
             _subtract_coded(entry, rotation, coords, page, ranked)
     for position in range(start, min(stop, tail.sinks_stop) if tail.side == KEYS else start):
-        if is_real(tail, position):
+        if is_real(tail, position) and block.base:
+            as_bytes(offset(page, block.scales))[position % PAGE] = HIDDEN_BYTE
+        elif is_real(tail, position):
             page[block.scales + position % PAGE] = to_bfloat16(float32(HIDDEN))

@@ -36,9 +36,9 @@ class Product(NamedTuple):
 
 def emit_loop(builder: Any, pointer: Any, variant: str) -> None:
     """The body of a loop whose Operands lie at the pointer."""
-    name, instructions, width, curve, queries = variant.split("-")
+    name, instructions, width, curve, trellis, queries = variant.split("-")
     operands = Operands(*cgutils.unpack_tuple(builder, builder.load(pointer)))
-    segment = Segment(channels=0, width=int(width), curve=int(curve))
+    segment = Segment(channels=0, width=int(width), curve=int(curve), trellis=bool(int(trellis)))
     _LOOPS[name](Loop(builder, operands, segment, int(queries), instruction_sets.BY_NAME.get(instructions)))
 
 
@@ -62,7 +62,7 @@ def _compiled(variant: str) -> Any:
 
 def variant_of(loop: Callable[[Loop], None], segment: Segment, queries: int, instructions: str = "any") -> str:
     """All that a loop is generated for, as text: Numba takes that as a constant, and it names the file on disk."""
-    return f"{_NAMES[loop]}-{instructions}-{segment.width}-{segment.curve}-{queries}"
+    return f"{_NAMES[loop]}-{instructions}-{segment.width}-{segment.curve}-{segment.trellis:d}-{queries}"
 
 
 def address_of(variant: str) -> int:

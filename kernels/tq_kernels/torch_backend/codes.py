@@ -3,24 +3,31 @@
 import torch
 from torch import Tensor
 
-from ..bitpack import pack_streams, unpack_streams
+from ..bitpack import pack_planes, pack_streams, unpack_planes, unpack_streams
 from ..format import GROUPS, LANES, TRIALS, Codec, Scaling, Segment
 from ..pool import Blocks
 from ..tensors import norms
+from . import trellis
+from .scales import read_scales, write_scales
 
 
 def nearest(values: Tensor, levels: Tensor) -> Tensor:
     return torch.bucketize(values.contiguous(), (levels[1:] + levels[:-1]) / 2, right=True)
 
 
+def levels_of(codes: Tensor, segment: Segment, levels: Tensor) -> Tensor:
+    return levels[trellis.level_numbers(codes, segment.width) if segment.trellis else codes]
+
+
 def quantize(coords: Tensor, segment: Segment, levels: Tensor) -> tuple[Tensor, Tensor]:
     """Codes [..., channels] and scales [...] of coords [..., channels]."""
-    levels, norm = levels[: 1 << segment.width], norms(coords)
+    levels, norm = levels[: 1 << segment.level_width], norms(coords)
     unit = (coords / norm.unsqueeze(-1)).nan_to_num(0.0)
     if segment.scaling not in (Scaling.UNBIASED, Scaling.SAME_NORM):
         return nearest(unit * segment.radius, levels), norm
-    trials = torch.stack([nearest(unit * (segment.radius * trial), levels) for trial in TRIALS])
-    chosen = levels[trials]
+    magnified = torch.stack([unit * (segment.radius * trial) for trial in TRIALS])
+    trials = trellis.best_path(magnified, levels, segment.width) if segment.trellis else nearest(magnified, levels)
+    chosen = levels_of(trials, segment, levels)
     along, size = (chosen * unit).sum(-1), torch.linalg.vector_norm(chosen, dim=-1)
     best = (along / size).argmax(0, keepdim=True)
     divisor = (along if segment.scaling is Scaling.UNBIASED else size).gather(0, best)[0]
@@ -34,7 +41,8 @@ def _segment_words(words: Tensor, codec: Codec, index: int) -> Tensor:
 def read_codes(words: Tensor, codec: Codec, index: int) -> Tensor:
     """One segment's codes [..., PAGE, channels], from the blocks' words [..., words]."""
     segment = codec.segments[index]
-    codes = unpack_streams(_segment_words(words, codec, index).unflatten(-1, (segment.width, -1)))
+    unpack_words = unpack_planes if segment.trellis else unpack_streams
+    codes = unpack_words(_segment_words(words, codec, index).unflatten(-1, (segment.width, -1)))
     codes = codes.view(-1, 2, GROUPS, segment.channels // 2, LANES)  # block, half, group, stream, lane
     return codes.permute(0, 2, 4, 1, 3).reshape(*words.shape[:-1], -1, segment.channels)
 
@@ -44,7 +52,7 @@ def write_codes(words: Tensor, codec: Codec, index: int, codes: Tensor) -> None:
     segment, target = codec.segments[index], _segment_words(words, codec, index)
     codes = codes.reshape(-1, GROUPS, LANES, 2, segment.channels // 2)  # block, group, lane, half, stream
     streams = codes.permute(0, 3, 1, 4, 2).flatten(3, 4).flatten(1, 2)
-    target.copy_(pack_streams(streams, segment.width).view(target.shape))
+    target.copy_((pack_planes if segment.trellis else pack_streams)(streams, segment.width).view(target.shape))
 
 
 def write_tokens(blocks: Blocks, codec: Codec, index: int, slot: int, codes: Tensor, scales: Tensor) -> None:
@@ -55,15 +63,15 @@ def write_tokens(blocks: Blocks, codec: Codec, index: int, slot: int, codes: Ten
     page_codes = read_codes(blocks.codes, codec, index)
     page_codes.flatten(-3, -2).narrow(-2, slot, codes.shape[-2]).copy_(codes)
     write_codes(blocks.codes, codec, index, page_codes)
-    target = blocks.scales[..., index, :]
+    target = read_scales(blocks)[..., index, :]
     page_scales = torch.cat([target.flatten(-2)[..., :slot], scales.to(target.dtype)], -1)
     spare = target.shape[-2] * target.shape[-1] - page_scales.shape[-1]
-    target.copy_(torch.nn.functional.pad(page_scales, (0, spare)).view(target.shape))
+    write_scales(blocks, index, torch.nn.functional.pad(page_scales, (0, spare)).view(target.shape))
 
 
 def unpack(blocks: Blocks, codec: Codec, levels: Tensor) -> Tensor:
     parts = [
-        levels[index][read_codes(blocks.codes, codec, index)] * blocks.scales[..., index, :, None]
-        for index in range(len(codec.segments))
+        levels_of(read_codes(blocks.codes, codec, index), segment, levels[index]) * blocks.scales[..., index, :, None]
+        for index, segment in enumerate(codec.segments)
     ]
     return torch.cat(parts, -1)

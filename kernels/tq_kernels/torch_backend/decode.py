@@ -11,6 +11,7 @@ from ..format import PAGE, Codec
 from ..pool import Blocks
 from ..store import Count, Store
 from ..tensors import chunks, largest_finite
+from .scales import read_scales
 from .tail import columns_of
 
 Unpack = Callable[[Blocks, Codec, Tensor], Tensor]
@@ -55,7 +56,7 @@ def _decode_pages(unpack: Unpack, store: Store, part: Part, tokens: Tensor) -> N
         blocks = store.pool.gather(numbers, page_ids.long().clamp(0, len(store.pool.pages) - 1))  # heads, rows, pages
         slots = torch.arange(page_ids.shape[1] * PAGE, device=store.device).view(-1, 1, PAGE)
         is_packed = chunk.start // PAGE * PAGE + slots < packed  # rows, pages, 1, PAGE
-        blocks.scales.masked_fill_(~is_packed, 0.0)  # unused slots hold anything, NaN too
+        blocks = blocks._replace(scales=read_scales(blocks).masked_fill(~is_packed, 0.0))  # unused ones may be NaN
         coords = unpack(Blocks(*(field.flatten(0, 2) for field in blocks)), codec, levels)
         decoded = coords.unflatten(0, blocks.codes.shape[:3]) @ bases.transpose(0, 1).unsqueeze(2)
         if codec.centred:

@@ -1,5 +1,7 @@
 """A row's channel order and stretch, from what it has seen when it packs its first real token."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -9,12 +11,15 @@ from ..tensors import chunks
 from .tail import read_tail
 
 
-def page_means(tokens: Tensor, counted: Tensor, start: int) -> Tensor:
+def page_means(tokens: Tensor, counted: Tensor, start: int, codecs: Sequence[Codec]) -> Tensor:
     """[heads, pages, dim]: each page's mean over its counted tokens. tokens [heads, tokens, dim] begin at `start`."""
     before, after = start % PAGE, -(start + len(counted)) % PAGE
     paged = torch.nn.functional.pad(torch.where(counted[:, None], tokens, 0), (0, 0, before, after))
     counts = torch.nn.functional.pad(counted, (before, after)).view(-1, PAGE).sum(1, keepdim=True)
-    return paged.unflatten(1, (-1, PAGE)).sum(2) / counts.clamp_min(1)
+    means = paged.unflatten(1, (-1, PAGE)).sum(2) / counts.clamp_min(1)
+    for own, codec in zip(means, codecs, strict=True):
+        own[:, : codec.bases] = 0
+    return means
 
 
 def by_token(means: Tensor, positions: range) -> Tensor:
@@ -56,7 +61,9 @@ def _channel_energy(store: Store, row: int, side: int, span: range, counted: Ten
         tokens = read_tail(store, row, side, positions).float()
         own = counted.narrow(0, positions.start - span.start, len(positions))
         if codec.centred:
-            tokens = tokens - by_token(page_means(tokens, own, positions.start), positions)
+            tokens = tokens - by_token(
+                page_means(tokens, own, positions.start, store.plan.head_codecs(side)), positions
+            )
         total += torch.where(own[:, None], tokens.square(), 0).sum(1)
     return total / counted.sum().clamp_min(1)
 

@@ -90,7 +90,7 @@ def _write(
     numbers, ids, slot = [2 * head + side for head in heads], _page_ids(store, row, positions), positions.start % PAGE
     blocks, tables = store.pool.gather(numbers, ids), store.pool.codebook.tables(codec)
     if codec.centred:
-        means = page_means(tokens, counted, positions.start).bfloat16().nan_to_num(0.0, 0.0, 0.0)
+        means = page_means(tokens, counted, positions.start, [codec] * len(heads)).bfloat16().nan_to_num(0.0, 0.0, 0.0)
         opened = 1 if slot else 0  # after a crop, the first page's older tokens depend on its mean
         blocks.mean[:, opened:] = means[:, opened:]
         tokens = tokens - by_token(blocks.mean, positions)

@@ -1,15 +1,25 @@
 """Between one segment's coords and its codes. A program takes one block, a chunk of streams at a time."""
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
 from ..format import TRIALS, Scaling
+from .scales import bfloat16_bits, from_bfloat16_bits, write_scales
 from .tiles import GROUPS, LANES, PAGE
+from .trellis import follow_best_paths, level_numbers_at
 from .views import ENTRY, field, float_field
 
 CHUNK = tl.constexpr(16)
 _TRIAL_COUNT = tl.constexpr(len(TRIALS))
 _UNBIASED, _SAME_NORM = tl.constexpr(int(Scaling.UNBIASED)), tl.constexpr(int(Scaling.SAME_NORM))
+
+
+class _Tokens(NamedTuple):
+    pointers: Any  # to each slot's first coord
+    stride: Any  # from channel to channel
+    present: Any
 
 
 @triton.constexpr_function
@@ -28,18 +38,6 @@ def _chunk(token_ptrs: tl.tensor, stride: tl.tensor, present: tl.tensor, first: 
     """Pointers to CHUNK channels of every slot, and which of them exist."""
     channel = first + tl.arange(0, CHUNK)[None, :, None]
     return token_ptrs + channel * stride, present & (channel < stop)
-
-
-@triton.jit
-def bfloat16_bits(values: tl.tensor) -> tl.tensor:
-    """Rounded here because Triton's interpreter truncates."""
-    bits = values.to(tl.int32, bitcast=True)
-    return tl.where(values == values, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0).to(tl.int16)
-
-
-@triton.jit
-def from_bfloat16_bits(bits: tl.tensor) -> tl.tensor:
-    return (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -87,6 +85,69 @@ def _in_word(codes: tl.tensor, first_bit: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _plain_agreement(entry_ptr: tl.tensor, levels_ptr: tl.tensor, tokens: tl.tuple, gains: tl.tensor) -> tl.tuple:
+    """Of coords · gains with their nearest levels: the inner product, and the levels' squared length."""
+    channels, width, curve = field(entry_ptr, "channels"), field(entry_ptr, "width"), field(entry_ptr, "curve")
+    along, square = tl.zeros_like(gains), tl.zeros_like(gains)
+    for first in range(0, channels, CHUNK):
+        pointers, exists = _chunk(tokens.pointers, tokens.stride, tokens.present, first, channels)
+        values = tl.load(pointers, exists, 0.0) * gains
+        _, levels = _nearest(values, levels_ptr, width, curve)
+        along += tl.sum(values * levels, 1, keep_dims=True)
+        square += tl.sum(tl.where(exists, levels * levels, 0.0), 1, keep_dims=True)
+    return along, square
+
+
+@triton.jit
+def _update_words(
+    words_ptr: tl.tensor, first: tl.tensor, streams: tl.tensor, bits: tl.tensor, changed: tl.tensor
+) -> None:
+    stream = first + tl.arange(0, CHUNK)[:, None]
+    word_ptrs = words_ptr + stream * LANES + tl.arange(0, LANES)[None, :]
+    old = tl.load(word_ptrs, stream < streams, 0).to(tl.int32)
+    tl.store(word_ptrs, ((old & ~changed) | (bits & changed)).to(tl.int16), stream < streams)
+
+
+@triton.jit
+def _write_plain(
+    entry_ptr: tl.tensor,
+    levels_ptr: tl.tensor,
+    codes_ptr: tl.tensor,
+    tokens: tl.tuple,
+    gains: tl.tensor,
+    scales: tl.tensor,
+) -> None:
+    streams, width, curve = field(entry_ptr, "channels") // 2, field(entry_ptr, "width"), field(entry_ptr, "curve")
+    group, written = tl.arange(0, GROUPS)[:, None, None], tl.where(tokens.present, (1 << width) - 1, 0)
+    for half in range(2):
+        half_ptrs = tokens.pointers + half * streams * tokens.stride
+        for first in range(0, streams, CHUNK):
+            pointers, exists = _chunk(half_ptrs, tokens.stride, tokens.present, first, streams)
+            codes, levels = _nearest(tl.load(pointers, exists, 0.0) * gains, levels_ptr, width, curve)
+            tl.store(pointers, levels * scales, exists)
+            for word in range(half * width // 2, ((half + 1) * width + 1) // 2):
+                first_bit = (group + half * GROUPS) * width - 16 * word
+                words_ptr = codes_ptr + word * streams * LANES
+                _update_words(words_ptr, first, streams, _in_word(codes, first_bit), _in_word(written, first_bit))
+        tl.debug_barrier()  # at an odd width, the halves share a word
+
+
+@triton.jit
+def _write_planes(entry_ptr: tl.tensor, codes_ptr: tl.tensor, tokens: tl.tuple) -> None:
+    """Of the codes that `follow_best_paths` has left in the coords' places."""
+    streams, group = field(entry_ptr, "channels") // 2, tl.arange(0, GROUPS)[:, None, None]
+    changed = tl.sum(tl.where(tokens.present, 0x101 << group, 0), 0)
+    for first in range(0, streams, CHUNK):
+        pointers, exists = _chunk(tokens.pointers, tokens.stride, tokens.present, first, streams)
+        lower = tl.load(pointers, exists, 0.0).to(tl.int32, bitcast=True)
+        upper = tl.load(pointers + streams * tokens.stride, exists, 0.0).to(tl.int32, bitcast=True)
+        for plane in range(field(entry_ptr, "width")):
+            bits = tl.sum((((lower >> plane) & 1) | (((upper >> plane) & 1) << GROUPS)) << group, 0)
+            _update_words(codes_ptr + plane * streams * LANES, first, streams, bits, changed)
+    tl.debug_barrier()
+
+
+@triton.jit
 def encode_segment(
     entry_ptr: tl.tensor,
     constants_ptr: tl.tensor,
@@ -95,13 +156,14 @@ def encode_segment(
     stride: tl.tensor,
     first_slot: tl.tensor,
     stop_slot: tl.tensor,
+    ANY_TRELLIS: tl.constexpr,
 ) -> None:
-    """Channel c of slot s is coords_ptr[c * stride + s]. The coords are replaced by what their codes decode to."""
+    """Channel c of slot s is coords_ptr[c * stride + s]. Plain codes replace the coords by what they decode to."""
     channels, width, curve = field(entry_ptr, "channels"), field(entry_ptr, "width"), field(entry_ptr, "curve")
     levels_ptr, radius = constants_ptr + field(entry_ptr, "levels"), float_field(entry_ptr, "radius")
-    slot = page_slots()
-    token_ptrs, present = coords_ptr + slot, (slot >= first_slot) & (slot < stop_slot)
-    norm = token_norms(token_ptrs, stride, present, channels)
+    slot, codes_ptr = page_slots(), page_ptr + field(entry_ptr, "codes")
+    tokens = _Tokens(pointers=coords_ptr + slot, stride=stride, present=(slot >= first_slot) & (slot < stop_slot))
+    norm = token_norms(tokens.pointers, stride, tokens.present, channels)
     inverse = 1 / tl.maximum(norm, 1e-35)
 
     best_radius, closest, divisor = tl.zeros_like(norm) + radius, tl.zeros_like(norm) - 1, tl.zeros_like(norm) + 1
@@ -110,38 +172,27 @@ def encode_segment(
         trial_radius = radius
         for index in tl.static_range(_TRIAL_COUNT):
             trial_radius = tl.where(trial == index, radius * _trial(index), trial_radius)
-        along, square = tl.zeros_like(norm), tl.zeros_like(norm)
-        for first in range(0, channels, CHUNK):
-            pointers, exists = _chunk(token_ptrs, stride, present, first, channels)
-            unit = tl.load(pointers, exists, 0.0) * inverse
-            _, levels = _nearest(unit * trial_radius, levels_ptr, width, curve)
-            along += tl.sum(unit * levels, 1, keep_dims=True)
-            square += tl.sum(tl.where(exists, levels * levels, 0.0), 1, keep_dims=True)
-        size = tl.sqrt(tl.maximum(square, 1e-30))
+        gains = inverse * trial_radius
+        if ANY_TRELLIS and field(entry_ptr, "trellis") != 0:
+            along, square = follow_best_paths(
+                tokens.pointers, stride, tokens.present, gains, channels, width, curve, False
+            )
+        else:
+            along, square = _plain_agreement(entry_ptr, levels_ptr, tokens, gains)
+        along, size = along / trial_radius, tl.sqrt(tl.maximum(square, 1e-30))
         better = along / size > closest
         closest = tl.where(better, along / size, closest)
         divisor = tl.where(better, tl.where(scaling == _UNBIASED, along, size), divisor)
         best_radius = tl.where(better, trial_radius, best_radius)
     # Later slots get a zero scale: attention gives them no weight, but that would not cancel a stale NaN.
-    scale_bits = bfloat16_bits(tl.where(present, norm / tl.maximum(divisor, 1e-6), 0.0))
-    tl.store(page_ptr + field(entry_ptr, "scales") + slot, scale_bits, slot >= first_slot)
-
-    streams, group = channels // 2, tl.arange(0, GROUPS)[:, None, None]
-    written = tl.where(present, (1 << width) - 1, 0)
-    for half in range(2):
-        for first in range(0, streams, CHUNK):
-            pointers, exists = _chunk(token_ptrs + half * streams * stride, stride, present, first, streams)
-            codes, levels = _nearest(tl.load(pointers, exists, 0.0) * inverse * best_radius, levels_ptr, width, curve)
-            tl.store(pointers, levels * from_bfloat16_bits(scale_bits), exists)
-            stream = first + tl.arange(0, CHUNK)[:, None]
-            word_ptrs = page_ptr + field(entry_ptr, "codes") + stream * LANES + tl.arange(0, LANES)[None, :]
-            for word in range(half * width // 2, ((half + 1) * width + 1) // 2):
-                first_bit = (half * GROUPS + group) * width - 16 * word
-                changed = _in_word(written, first_bit)
-                old = tl.load(word_ptrs + word * streams * LANES, stream < streams, 0).to(tl.int32)
-                new = (old & ~changed) | (_in_word(codes, first_bit) & changed)
-                tl.store(word_ptrs + word * streams * LANES, new.to(tl.int16), stream < streams)
-        tl.debug_barrier()  # at an odd width, the halves share a word
+    scale_bits = bfloat16_bits(tl.where(tokens.present, norm / tl.maximum(divisor, 1e-6), 0.0))
+    write_scales(entry_ptr, page_ptr, slot, scale_bits, first_slot)
+    gains = inverse * best_radius
+    if ANY_TRELLIS and field(entry_ptr, "trellis") != 0:
+        follow_best_paths(tokens.pointers, stride, tokens.present, gains, channels, width, curve, True)
+        _write_planes(entry_ptr, codes_ptr, tokens)
+    else:
+        _write_plain(entry_ptr, levels_ptr, codes_ptr, tokens, gains, from_bfloat16_bits(scale_bits))
 
 
 @triton.jit(do_not_specialize=["segment", "start", "tokens", "page_words"])
@@ -154,6 +205,7 @@ def encode(
     start: tl.tensor,
     tokens: tl.tensor,
     page_words: tl.tensor,
+    TRELLIS: tl.constexpr,
 ) -> None:
     """coords is contiguous [channels, tokens]."""
     page = start // PAGE + tl.program_id(0)
@@ -165,6 +217,7 @@ def encode(
         stride=tokens,
         first_slot=start - page * PAGE,
         stop_slot=start + tokens - page * PAGE,
+        ANY_TRELLIS=TRELLIS,
     )
 
 
@@ -193,11 +246,16 @@ def unpack(
     coord_count: tl.tensor,
     CHANNELS: tl.constexpr,
     WIDTH: tl.constexpr,
+    TRELLIS: tl.constexpr,
 ) -> None:
     """coords is contiguous [blocks, PAGE, coord_count]. All pointers are at the segment's part of the first block."""
     block, slot = tl.program_id(0).to(tl.int64), tl.arange(0, PAGE)[:, None]
     scales = tl.load(scales_ptr + block * scales_stride + slot).to(tl.float32)
     for first in range(0, CHANNELS, 2 * CHUNK):
         channel = first + tl.arange(0, 2 * CHUNK)[None, :]
-        levels = tl.load(levels_ptr + codes_at(codes_ptr + block * codes_stride, slot, channel, CHANNELS, WIDTH))
+        if TRELLIS:
+            numbers = level_numbers_at(codes_ptr + block * codes_stride, slot, channel, CHANNELS, WIDTH)
+        else:
+            numbers = codes_at(codes_ptr + block * codes_stride, slot, channel, CHANNELS, WIDTH)
+        levels = tl.load(levels_ptr + numbers)
         tl.store(coords_ptr + (block * PAGE + slot) * coord_count + channel, levels * scales, channel < CHANNELS)

@@ -6,8 +6,10 @@ It needs no tensor cores and no inline assembly, so it also serves the GPUs that
 import triton
 import triton.language as tl
 
-from .codes import CHUNK, codes_at, from_bfloat16_bits
+from .codes import CHUNK, codes_at
+from .scales import from_bfloat16_bits, read_scales
 from .tiles import KEYS, PAGE
+from .trellis import level_numbers_at
 from .views import COUNTS, ENTRY, LENGTH, PACKED, SINKS, exact_at, field, first_entry, is_half
 
 TOKENS = tl.constexpr(32)  # they lie in one page; with 64, an H100 would use instructions that the emulator lacks
@@ -46,13 +48,17 @@ def _decode_packed(
         product = tl.zeros_like(tokens)
         for first in range(0, coords, CHUNK):
             coord = first + tl.arange(0, CHUNK)
-            levels = tl.load(levels_ptr + codes_at(codes_ptr, slot[:, None], coord[None, :], coords, width))
+            if SHAPE.any_trellis and field(own_ptr, "trellis") != 0:
+                numbers = level_numbers_at(codes_ptr, slot[:, None], coord[None, :], coords, width)
+            else:
+                numbers = codes_at(codes_ptr, slot[:, None], coord[None, :], coords, width)
+            levels = tl.load(levels_ptr + numbers)
             rotation = tl.load(rotation_ptrs + coord[:, None] * dim, (coord < coords)[:, None], 0.0)
             if is_half(store.exact.dtype):
                 product = tl.dot(levels.to(tl.float16), rotation.to(tl.float16), product)
             else:
                 product = tl.dot(levels, rotation, product, input_precision="ieee")
-        tokens += product * from_bfloat16_bits(tl.load(page_ptr + field(own_ptr, "scales") + slot))[:, None]
+        tokens += product * from_bfloat16_bits(read_scales(own_ptr, page_ptr, slot))[:, None]
     tokens *= tl.load(store.stretch + basis + rank)[None, :]
     if SHAPE.centred:
         tokens += from_bfloat16_bits(tl.load(page_ptr + field(entry_ptr, "mean") + channel, exists, 0))[None, :]

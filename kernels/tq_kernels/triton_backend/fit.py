@@ -29,6 +29,7 @@ class Tail(NamedTuple):
     tokens: Any  # points to the side's first channel in tail slot 0
     slots: Any
     dim: Any
+    bases: Any  # how many of the first channels have no mean
     packed: Any
     due: Any
     length: Any
@@ -84,7 +85,7 @@ def _counted_moment(
 def counted_mean(tail: tl.tuple, start: tl.tensor, stop: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
     zeros = tl.zeros((tl.constexpr(SHAPE.dim_block),), tl.float32)
     total, count = _counted_moment(tail, start, stop, zeros, False, SHAPE)
-    return total / tl.maximum(count, 1)
+    return tl.where(tl.arange(0, SHAPE.dim_block) < tail.bases, 0.0, total / tl.maximum(count, 1))
 
 
 @triton.jit

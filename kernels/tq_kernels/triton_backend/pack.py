@@ -6,8 +6,9 @@ import triton
 import triton.language as tl
 
 from .. import calls, format
-from .codes import CHUNK, bfloat16_bits, encode_segment, from_bfloat16_bits, page_slots, token_norms
+from .codes import CHUNK, encode_segment, page_slots, token_norms
 from .fit import LARGEST, TOKENS, Real, Tail, counted_mean, fit, is_real, next_real, read_tokens
+from .scales import bfloat16_bits, from_bfloat16_bits, hide
 from .tiles import KEYS, PAGE
 from .views import (
     COUNTS,
@@ -26,7 +27,6 @@ from .views import (
 
 _RECENT_QUERIES = tl.constexpr(calls.RECENT_QUERIES)
 _RESIDUAL = tl.constexpr(int(format.Scaling.RESIDUAL))
-_HIDDEN = tl.constexpr(format.HIDDEN)
 _packable = triton.jit(FunctionType(format.packable.__code__, globals()))  # it must see triton.language
 
 
@@ -128,7 +128,8 @@ def _pack_page(
         rotation_ptr = constants_ptr + field(own_ptr, "rotation") + field(own_ptr, "first_rank")
         ranks_ptr = uncoded_ptr + field(own_ptr, "first_rank") * PAGE
         _multiply(rotation_ptr, tail.dim, 1, channels, ranks, ranks_ptr, coords_ptr, SUBTRACT=False)
-        encode_segment(own_ptr, constants_ptr, page_ptr, coords_ptr, PAGE, start - page * PAGE, stop - page * PAGE)
+        first_slot, stop_slot = start - page * PAGE, stop - page * PAGE
+        encode_segment(own_ptr, constants_ptr, page_ptr, coords_ptr, PAGE, first_slot, stop_slot, SHAPE.any_trellis)
         if not SHAPE.centred:  # only the paper's recipes have a residual segment
             if field(own_ptr, "scaling") == _RESIDUAL:
                 norms = token_norms(ranks_ptr + slot, PAGE, present, ranks)
@@ -137,8 +138,7 @@ def _pack_page(
                 _multiply(rotation_ptr, 1, tail.dim, ranks, channels, coords_ptr, ranks_ptr, SUBTRACT=True)
     tl.debug_barrier()
     hidden = hides_sinks & present & (page * PAGE + slot < tail.sinks_stop) & is_real(tail.real, page * PAGE + slot)
-    flags = bfloat16_bits(tl.full(slot.shape, _HIDDEN, tl.float32))
-    tl.store(page_ptr + field(entry_ptr, "scales") + slot, flags, hidden)
+    hide(entry_ptr, page_ptr, slot, hidden)
 
 
 @triton.jit
@@ -243,11 +243,12 @@ def pack(
     first_channel = side * SHAPE.key_dim
     tokens_ptr = exact_at(store, row, SHAPE.sink_slots, head, row_stride, SHAPE) + first_channel
     dim = tl.where(side == KEYS, SHAPE.key_dim, SHAPE.value_dim)
-    tail = Tail(tokens_ptr, tail_slots, dim, packed, due, length, sinks_stop, real)
+    entry_ptr = first_entry(store, head, side, SHAPE)
+    bases = tl.where(field(entry_ptr, "base") == 0, 0, field(entry_ptr, "segments"))
+    tail = Tail(tokens_ptr, tail_slots, dim, bases, packed, due, length, sinks_stop, real)
     own = row * SHAPE.heads + head
     order_ptr = store.order + own * SHAPE.channels + first_channel
     stretch_ptr = store.stretch + own * SHAPE.channels + first_channel
-    entry_ptr = first_entry(store, head, side, SHAPE)
     scratch_ptr += program.to(tl.int64) * (2 * SHAPE.dim_block * PAGE)
 
     fitting = (fitted == 0) & (next_real(real, sinks_stop, due) < due)

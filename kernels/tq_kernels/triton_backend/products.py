@@ -7,7 +7,9 @@ little. Dots with codes are fp16, with queries and value scales divided by their
 import triton
 import triton.language as tl
 
-from .tiles import GROUPS, LANES, PAGE, levels_of, load_words, tile_at
+from .levels import levels_of, load_words
+from .scales import as_bytes, from_bfloat16_bits, widened
+from .tiles import GROUPS, LANES, PAGE, tile_at
 from .views import as_bfloat16, is_half
 
 QUERIES = tl.constexpr(8)
@@ -98,7 +100,13 @@ def by_group(page: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def load_scales(block_ptr: tl.tensor, segment: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
-    return tl.load(as_bfloat16(block_ptr) + (TILING.scales + segment * PAGE) + tl.arange(0, PAGE)).to(tl.float32)
+    slots = segment * PAGE + tl.arange(0, PAGE)
+    if TILING.has_bases:
+        scale_bytes = tl.load(as_bytes(block_ptr + TILING.scales) + slots)
+        scales = from_bfloat16_bits(widened(scale_bytes, tl.load(block_ptr + TILING.mean + segment)))
+    else:
+        scales = tl.load(as_bfloat16(block_ptr) + TILING.scales + slots).to(tl.float32)
+    return scales
 
 
 @triton.jit

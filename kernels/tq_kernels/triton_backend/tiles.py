@@ -1,4 +1,4 @@
-"""A page as tensor-core operands: how segments are cut into tiles, and how a tile's words become fp16 levels."""
+"""How segments are cut into tiles for the tensor cores."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,6 @@ LANES = tl.constexpr(packed_format.LANES)
 GROUPS = tl.constexpr(packed_format.GROUPS)
 KEYS, VALUES = tl.constexpr(packed_format.KEYS), tl.constexpr(packed_format.VALUES)
 ALIGNMENT = tl.constexpr(packed_format.BLOCK_ALIGNMENT)
-INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,8 @@ class Tile:
     segment: int
     width: int
     curve: int
+    trellis: bool
+    first: int  # of its streams
     streams: int  # of the whole segment: the distance between the two halves, in channels
     size: int
     valid: int
@@ -44,6 +45,7 @@ class Tiling:
     # Offsets in a block, in words.
     scales: int
     mean: int
+    has_bases: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +76,8 @@ def _tiling(codec: Codec, number: int) -> Tiling:
                 segment=index,
                 width=segment.width,
                 curve=segment.curve,
+                trellis=segment.trellis,
+                first=first,
                 streams=streams,
                 size=size,
                 valid=min(size, streams - first),
@@ -89,7 +93,8 @@ def _tiling(codec: Codec, number: int) -> Tiling:
         tiles=tuple(tiles),
         count=len(tiles),
         scales=codec.code_words,
-        mean=codec.code_words + codec.scale_words,
+        mean=codec.mean_start,
+        has_bases=codec.bases > 0,
     )
 
 
@@ -101,61 +106,3 @@ def tiling_at(tiers: Tiers, tier: int, side: int) -> Tiling:
 @triton.constexpr_function
 def tile_at(tiling: Tiling, index: int) -> Tile:
     return tiling.tiles[index]
-
-
-@triton.constexpr_function
-def curve_assembly(width: int, curve: int, code: int) -> str:
-    """PTX that makes two fp16 levels ($0) from two streams' words ($1, and $2 where the code runs on).
-
-    The code is placed in the mantissa of a constant whose exponent makes one code step 2^-curve. Subtracting the
-    middle code leaves u exactly, and one multiply-add bends it. Codes go to bit 1 or above so that the middle,
-    a half step, has a bit too; within that, they stay put or share one shift, which ptxas then does only once.
-    """
-    shift = code * width % 16
-    low_bits = min(width, 16 - shift)
-    place = next((at for at in (shift, shift - 7) if 1 <= at <= 10 - width), 1)
-    exponent = (25 - curve - place) << 10
-
-    def both(half: int) -> str:
-        return hex(half * 0x10001)
-
-    def insert(register: str, right: int, bits: int, at: int, into: str) -> str:
-        moved = f"shr.b32 t, {register}, {right};" if right >= 0 else f"shl.b32 t, {register}, {-right};"
-        return f"{moved} lop3.b32 u, t, {both(((1 << bits) - 1) << at)}, {into}, 0xea;"
-
-    steps = [insert("$1", shift - place, low_bits, place, both(exponent))]
-    if low_bits < width:
-        steps.append(insert("$2", -place - low_bits, width - low_bits, place + low_bits, "u"))
-    steps.append(f"mov.b32 t, {both(exponent | ((1 << width) - 1) << place - 1)}; sub.f16x2 u, u, t;")
-    return "{ .reg .b32 t, u; " + " ".join(steps) + " abs.f16x2 t, u; fma.rn.f16x2 $0, u, t, u; }"
-
-
-@triton.jit
-def load_words(block_ptr: tl.tensor, TILE: tl.constexpr, TOKENS_FIRST: tl.constexpr) -> tl.tuple:
-    """`width` word tiles, each [LANES, size] or [size, LANES]."""
-    if TOKENS_FIRST:
-        stream, lane = tl.arange(0, TILE.size)[None, :], tl.arange(0, LANES)[:, None]
-    else:
-        stream, lane = tl.arange(0, TILE.size)[:, None], tl.arange(0, LANES)[None, :]
-    words: tl.tuple = ()
-    for index in tl.static_range(tl.constexpr(TILE.width)):
-        word_ptrs = block_ptr + (TILE.word + index * TILE.streams * LANES) + (stream * LANES + lane)
-        if TILE.valid == TILE.size:
-            words += (tl.load(word_ptrs),)
-        else:
-            words += (tl.load(word_ptrs, mask=stream < TILE.valid, other=0),)
-    return words
-
-
-@triton.jit
-def levels_of(words: tl.tuple, levels_ptr: tl.tensor, TILE: tl.constexpr, CODE: tl.constexpr) -> tl.tensor:
-    """Every step is elementwise, so Triton loads the words straight into the operand's registers."""
-    low, high = words[CODE * TILE.width // 16], words[(CODE * TILE.width + TILE.width - 1) // 16]
-    if TILE.curve > 0 and not INTERPRETED:
-        assembly: tl.constexpr = curve_assembly(TILE.width, TILE.curve, CODE)
-        levels = tl.inline_asm_elementwise(assembly, "=r,r,r", [low, high], tl.float16, is_pure=True, pack=2)
-    else:
-        stream = (low.to(tl.int32) & 0xFFFF) | (high.to(tl.int32) << 16)
-        codes = (stream >> (CODE * TILE.width % 16)) & ((1 << TILE.width) - 1)
-        levels = tl.load(levels_ptr + TILE.level + codes).to(tl.float16)
-    return levels

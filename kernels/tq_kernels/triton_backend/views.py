@@ -54,6 +54,7 @@ class Shape:
     sink_slots: int
     most_segments: int
     centred: bool
+    any_trellis: bool
     folded_size: int  # floats of a folded query
     partial_size: int  # and of a partial result
 
@@ -74,6 +75,7 @@ def _shape(plan: Plan, sink_slots: int) -> Shape:
         sink_slots=sink_slots,
         most_segments=plan.most_segments,
         centred=plan.codec(KEYS).centred,
+        any_trellis=any(segment.trellis for codec in plan.codecs for segment in codec.segments),
         folded_size=round_up(most_coords, 16),
         partial_size=PLAIN_SUMS.value + 2 * value_dim,
     )
