@@ -13,9 +13,9 @@ import torch
 from transformers import DynamicCache
 
 from profile_gain import passages_by_kind
-from tq_eval.models import Model
-from tq_eval.prefill import _Tee
-from tq_eval.profiling import passage_length
+from tq_eval.running.models import Model
+from tq_eval.running.prefill import _Tee
+from tq_eval.tasks.profile.measure import passage_length
 from tq_hf import TurboQuantCache
 from tq_hf.serving.basis import fit_basis
 from tq_kernels.format import PAGE

@@ -11,8 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tq_eval.models import Model
-from tq_eval.profiling import gain_table, losses, passage_length
+from tq_eval.running.models import Model
+from tq_eval.tasks.profile.measure import gain_table, losses, passage_length
 from tq_hf import Profile
 from tq_kernels.format import PAGE
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from . import registry
-from .errors import UserError, first_line
+from .inputs.errors import UserError, first_line
 
 _EXTRAS = {
     **dict.fromkeys(("accelerate", "datasets", "jinja2", "matplotlib", "rouge", "scipy"), "eval"),

@@ -1,30 +1,39 @@
-"""Every command and task. A new one adds its modules, and a line here."""
+"""Every command and task. A new task adds its folder under `tasks`, and a line to each table here."""
 
 import importlib
 from types import ModuleType
 
-# A command's module in `commands`, and the tasks that it runs. The same module name in `report` shows those.
+# A command's module has `ABOUT`, `add_arguments(parser)` and `run(given)`.
 _COMMANDS = {
-    "demo": (),
-    "profile": (),
-    "fidelity": ("fidelity",),
-    "needle": ("needle", "multi-needle"),
-    "longbench": ("longbench",),
-    "lm_eval": ("lm-eval",),
-    "score": (),
-    "reproduce": (),
-    "report": (),
-    "bench": (),
-    "distortion": ("distortion",),
-    "recall": ("recall",),
+    "demo": "tasks.demo.command",
+    "profile": "tasks.profile.command",
+    "fidelity": "tasks.fidelity.command",
+    "needle": "tasks.needle.command",
+    "longbench": "tasks.longbench.command",
+    "lm-eval": "tasks.lm_eval.command",
+    "score": "tasks.longbench.score_command",
+    "reproduce": "tasks.reproduce.command",
+    "report": "report.command",
+    "bench": "bench.command",
+    "distortion": "tasks.distortion.command",
+    "recall": "tasks.recall.command",
+}
+# By a result folder's task. A report's module has `section(run, methods, against)`, `plots(run, methods)`, and
+# perhaps `plots_across(runs)`.
+_REPORTS = {
+    "fidelity": "tasks.fidelity.report",
+    "needle": "tasks.needle.report",
+    "multi-needle": "tasks.needle.report",
+    "longbench": "tasks.longbench.report",
+    "lm-eval": "tasks.lm_eval.report",
+    "distortion": "tasks.distortion.report",
+    "recall": "tasks.recall.report",
 }
 
 
 def commands() -> dict[str, ModuleType]:
-    return {name.replace("_", "-"): importlib.import_module(f"tq_eval.commands.{name}") for name in _COMMANDS}
+    return {name: importlib.import_module(f"tq_eval.{module}") for name, module in _COMMANDS.items()}
 
 
 def report_module(task: str) -> ModuleType | None:
-    """It has `section(run, methods, against)` and `plots(run, methods)`."""
-    names = [name for name, tasks in _COMMANDS.items() if task in tasks]
-    return importlib.import_module(f"tq_eval.report.{names[0]}") if names else None
+    return importlib.import_module(f"tq_eval.{_REPORTS[task]}") if task in _REPORTS else None

@@ -7,7 +7,7 @@ x[token, order] = mean[order] + stretch · (coords[token] @ rotation)
 from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -71,7 +71,7 @@ TRELLIS_CURVES = {
 }
 
 
-def trellis_subset(history: Any) -> Any:
+def trellis_subset(history: int) -> int:
     """The last two bits of a level's number, from its step's path bit (bit 0) and the three before that.
 
     The kernels compile this very function.

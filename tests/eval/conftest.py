@@ -5,9 +5,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import PreTrainedTokenizerFast
 
 from helpers import llama_config, tiny_model
-from tq_eval import prose
 from tq_eval.cli import main
-from tq_eval.tasks.longbench_scores import TASKS
+from tq_eval.inputs import prose
+from tq_eval.tasks.longbench.scores import TASKS
 
 
 @pytest.fixture(scope="session")

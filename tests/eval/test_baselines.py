@@ -11,10 +11,10 @@ from transformers import AttentionInterface, DynamicCache
 from helpers import llama_config, relative_error, tiny_model, using
 from tq_eval.baselines import KIVICache, PolarQuantCache, PyramidKVCache, SnapKVCache
 from tq_eval.baselines.polarquant import ANGLES
-from tq_eval.footprint import bits_per_value
-from tq_eval.methods import make_cache
-from tq_eval.models import next_logits
-from tq_eval.prefill import prefilled
+from tq_eval.running.footprint import bits_per_value
+from tq_eval.running.methods import make_cache
+from tq_eval.running.models import next_logits
+from tq_eval.running.prefill import prefilled
 from tq_hf.recipes.tables import haar_rotation
 
 METHODS = ["turboquant:3.5", "paper:2.5", "paper-prod:3.5", "kivi:2", "snapkv:0.25", "pyramidkv:0.25", "polarquant"]
@@ -102,7 +102,7 @@ def test_eviction_keeps_its_share_under_chunked_prefill(method):
     cache = make_cache(method, model.config)
     for chunk in torch.randint(128, (1, 1000)).split(128, 1):
         next_logits(model, chunk, cache)
-    assert bits_per_value(model, cache) == pytest.approx(4, rel=0.05)
+    assert bits_per_value(model, cache, seen=1000) == pytest.approx(4, rel=0.05)
 
 
 def test_a_users_bytes_are_counted_wherever_they_are_held_or_as_declared():
@@ -112,9 +112,9 @@ def test_a_users_bytes_are_counted_wherever_they_are_held_or_as_declared():
     values = sum(2 * layer.keys.numel() for layer in cache.layers)
     cache.layers[0].codes = torch.nn.Module()
     cache.layers[0].codes.register_buffer("scales", torch.ones(values))
-    assert bits_per_value(model, cache) == 16 + 32
+    assert bits_per_value(model, cache, seen=100) == 16 + 32
     cache.nbytes = values
-    assert bits_per_value(model, cache) == 8
+    assert bits_per_value(model, cache, seen=100) == 8
 
 
 def polar(coords):
@@ -198,7 +198,7 @@ def test_bits_are_measured_on_a_16_bit_scale(dtype, method, bits):
     model = tiny_model(dtype=dtype)
     cache = make_cache(method, model.config)
     next_logits(model, torch.randint(128, (1, 2048)), cache)
-    assert bits_per_value(model, cache) == pytest.approx(bits, rel=0.02)
+    assert bits_per_value(model, cache, seen=2048) == pytest.approx(bits, rel=0.02)
 
 
 def test_our_bits_on_a_16_bit_scale_are_those_of_a_16_bit_model():
@@ -206,7 +206,7 @@ def test_our_bits_on_a_16_bit_scale_are_those_of_a_16_bit_model():
     caches = [make_cache("turboquant:4", model.config) for model in models]
     for model, cache in zip(models, caches, strict=True):
         next_logits(model, tokens, cache)
-    assert bits_per_value(models[0], caches[0]) == caches[1].bits_per_value
+    assert bits_per_value(models[0], caches[0], seen=500) == caches[1].bits_per_value
 
 
 def test_a_shared_prefill_changes_no_methods_logits():
@@ -214,7 +214,7 @@ def test_a_shared_prefill_changes_no_methods_logits():
     for method, shared, logits in prefilled(model, METHODS, 0, tokens[:, :400]):
         own = make_cache(method, model.config)
         assert relative_error(logits, next_logits(model, tokens[:, :400], own)) < 1e-5
-        after = [next_logits(model, tokens[:, 400:], cache) for cache in (shared, own)]
+        after = [next_logits(model, tokens[:, 400:], cache) for cache in (shared.cache, own)]
         assert relative_error(*after) < 1e-5, method
         assert relative_error(after[0], next_logits(model, tokens, make_cache("full", model.config))) > 1e-3, method
 

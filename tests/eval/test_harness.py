@@ -10,11 +10,11 @@ from lm_eval.models.huggingface import HFLM
 from tokenizers.processors import TemplateProcessing
 
 from helpers import digit_tokenizer, llama_config, tiny_model
-from tq_eval import prose
-from tq_eval.errors import UserError
-from tq_eval.models import Model
-from tq_eval.runs import Run
-from tq_eval.tasks.harness_requests import Asker, require_supported
+from tq_eval.inputs import prose
+from tq_eval.inputs.errors import UserError
+from tq_eval.running.models import Model
+from tq_eval.running.runs import Run
+from tq_eval.tasks.lm_eval.requests import Asker, require_supported
 
 KINDS = {
     "choose": {"output_type": "multiple_choice", "doc_to_choice": ["the nets", "a lamp"], "doc_to_target": 0},

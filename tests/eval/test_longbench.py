@@ -10,14 +10,14 @@ import datasets
 import huggingface_hub.constants
 import pytest
 
-from tq_eval import downloads
-from tq_eval.errors import UserError
-from tq_eval.files import read_records
-from tq_eval.models import Model
-from tq_eval.runs import Run
-from tq_eval.tasks.longbench import Rules
-from tq_eval.tasks.longbench_data import load_records
-from tq_eval.tasks.longbench_scores import TASKS, score_row
+from tq_eval.inputs import downloads
+from tq_eval.inputs.errors import UserError
+from tq_eval.inputs.files import read_records
+from tq_eval.running.models import Model
+from tq_eval.running.runs import Run
+from tq_eval.tasks.longbench.data import load_records
+from tq_eval.tasks.longbench.measure import Rules
+from tq_eval.tasks.longbench.scores import TASKS, score_row
 
 
 @pytest.mark.parametrize("task", TASKS)

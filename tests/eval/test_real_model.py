@@ -7,10 +7,10 @@ from statistics import fmean
 import pytest
 
 from helpers import ROOT
-from tq_eval import prose
-from tq_eval.models import Model
-from tq_eval.paper import SMALL_MODEL
-from tq_eval.runs import Run
+from tq_eval.inputs import prose
+from tq_eval.inputs.paper import SMALL_MODEL
+from tq_eval.running.models import Model
+from tq_eval.running.runs import Run
 
 
 def test_the_demo_finds_the_planted_fact_in_a_third_of_the_bytes(cli):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from helpers import FIXTURES
-from tq_eval import paper
+from tq_eval.inputs import paper
 from tq_eval.report.scores import paired_interval
 
 

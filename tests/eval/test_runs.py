@@ -14,12 +14,14 @@ import transformers
 from huggingface_hub.errors import GatedRepoError
 
 from helpers import child_environment, run_python
-from tq_eval import paper, profiling, prose
 from tq_eval.cli import main
-from tq_eval.models import Model
+from tq_eval.inputs import paper, prose
 from tq_eval.report.scores import mean
-from tq_eval.runs import Run
-from tq_eval.tasks import fidelity, needle
+from tq_eval.running.models import Model
+from tq_eval.running.runs import Run
+from tq_eval.tasks.fidelity import measure as fidelity
+from tq_eval.tasks.needle import measure as needle
+from tq_eval.tasks.profile import measure as profiling
 from tq_hf import TurboQuantCache
 
 
@@ -69,7 +71,7 @@ def test_other_settings_in_the_same_folder_are_refused(hunt, cli, refusal, tmp_p
         (("--methods", "kivi:3"), "2 or 4 bits"),
         (("--methods", "absent:build"), "No module named 'absent'"),
         (("--methods", ".x:f"), "unknown. Use full, turboquant"),
-        (("--methods", "kivi:4:sink=4"), "unexpected keyword argument 'sink'"),
+        (("--methods", "kivi:4:sink=4"), "has no option 'sink'"),
         (("--methods", "kivi:4:sinks=-1"), "sinks must be an integer"),
         (("--haystack", "absent.txt"), "absent.txt: no such file"),
         (("--model", "/absent/model"), "Cannot load the model"),

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from tq_eval.report.distortion import bounds
-from tq_eval.runs import Run
-from tq_eval.vectors import embed_sentences, sentences
+from tq_eval.inputs.vectors import embed_sentences, sentences
+from tq_eval.running.runs import Run
+from tq_eval.tasks.distortion.report import bounds
 
 
 def test_distortion_lies_between_the_bounds(cli, tmp_path):

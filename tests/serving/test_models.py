@@ -53,7 +53,7 @@ def test_a_client_gets_the_compressed_models_answer(family, said, tmp_path):
 def test_an_automatic_profile_is_measured_once(tmp_path, monkeypatch):
     from transformers import AutoTokenizer
 
-    from tq_eval.paper import SMALL_MODEL
+    from tq_eval.inputs.paper import SMALL_MODEL
 
     tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
     tiny_family("llama", vocab_size=len(tokenizer)).save_pretrained(tmp_path / "model")

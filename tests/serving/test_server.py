@@ -6,8 +6,8 @@ import openai
 import pytest
 
 from servers import running_server
-from tq_eval import prose
-from tq_eval.paper import SMALL_MODEL
+from tq_eval.inputs import prose
+from tq_eval.inputs.paper import SMALL_MODEL
 
 
 @pytest.fixture(scope="module")

@@ -2,36 +2,34 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
 from tq_hf import TurboQuantCache
 
-from .base import BaselineCache, BaselineLayer
+from .base import BaselineCache
+from .layer import BaselineLayer
 
 _BUFFER = 128
 
 
-def authors_cache(config: PreTrainedConfig, bits: float, seed: int = 0) -> BaselineCache:
+class AuthorsCache(BaselineCache):
     """The last T mod 128 tokens of a prompt of T stay exact, as does every generated token."""
-    layers = TurboQuantCache(config, bits=bits, recipe="paper", seed=seed).layers
-    packed = [layer for layer in layers if hasattr(layer, "pack_unseen")]
-    return BaselineCache(config, lambda index, count: _AuthorsLayer(packed[index]))
 
+    uses_queries = False
 
-class _AuthorsLayer(BaselineLayer):
-    def __init__(self, prompt: Any) -> None:
-        super().__init__()
-        self.prompt = prompt
+    def __init__(self, config: PreTrainedConfig, bits: float, **options: Any) -> None:
+        super().__init__(config, **options)
+        layers = TurboQuantCache(config, bits=bits, recipe="paper", seed=self.seed).layers
+        self.prompts = [own for own, layer in zip(layers, self.layers, strict=True) if isinstance(layer, BaselineLayer)]
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        self.append(key_states, value_states)
-        keys, values = self.keys, self.values
-        if self.prompt.is_initialized:
-            keys, values = torch.cat([self.prompt.keys, keys], 2), torch.cat([self.prompt.values, values], 2)
-        if key_states.shape[2] > 1 and (count := self.keys.shape[2] // _BUFFER * _BUFFER):
-            self.prompt.update(self.keys[:, :, :count], self.values[:, :, :count])
-            self.prompt.pack_unseen()
-            self.keys, self.values = self.keys[:, :, count:].clone(), self.values[:, :, count:].clone()
-        return keys, values
+    def compress(self, layer: BaselineLayer, keys: Tensor, values: Tensor, queries: Any) -> tuple[Tensor, Tensor]:
+        count = keys.shape[2] // _BUFFER * _BUFFER
+        if layer.new_tokens == 1 or not count:
+            return keys, values
+        self.prompts[layer.index].update(keys[:, :, :count], values[:, :, :count])
+        self.prompts[layer.index].pack_unseen()
+        return keys[:, :, count:], values[:, :, count:]
+
+    def decode(self, layer: BaselineLayer, side: str) -> Tensor | None:
+        return getattr(self.prompts[layer.index], side)

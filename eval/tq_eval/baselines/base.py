@@ -1,81 +1,150 @@
-"""What the baselines share."""
+"""The base class of the baselines, and of a researcher's own method."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig
-from transformers.cache_utils import DynamicLayer
 
-from tq_hf.internals import cropped_length, whole_history_layers
+from tq_hf.internals import AttentionCall, stand_ins, whole_history_layers
+
+from .layer import BaselineLayer
+
+SIDES = ("keys", "values")
+NEEDS_SDPA = "Methods that evict need the queries: load the model with attn_implementation='sdpa'."
 
 
 class BaselineCache(DynamicCache):
-    def __init__(self, config: PreTrainedConfig, make_layer: Callable[[int, int], "BaselineLayer"]) -> None:
+    """A way to make a cache smaller. Write `compress`, and declare any options as attributes of the class.
+
+    Args:
+        sinks, window: how many of the first and of the newest tokens stay exact, and are not shown to `compress`
+        seed: for the method's own use; tq-eval passes its --seed
+    """
+
+    uses_queries = True  # a method that does not also runs under attention other than SDPA
+
+    def __init__(
+        self, config: PreTrainedConfig, *, sinks: int = 0, window: int = 0, seed: int = 0, **options: Any
+    ) -> None:
         super().__init__(config=config)
+        name = type(self).__name__
+        if type(self).compress is BaselineCache.compress:
+            raise TypeError(f"{name} needs a `compress` method.")
+        require_exact_ends(sinks, window)
+        self.sinks, self.window, self.seed = sinks, window, seed
+        for option, value in options.items():
+            if hasattr(BaselineCache, option) or not hasattr(type(self), option):
+                raise ValueError(f"{name} has no option {option!r}.")
+            setattr(self, option, value)
         chosen = whole_history_layers(self.layers, config.get_text_config(decoder=True))
         if not chosen:
-            raise ValueError(f"{type(self).__name__} needs a model with full-attention layers.")
-        for nth, (index, window) in enumerate(chosen.items()):
-            self.layers[index] = make_layer(nth, len(chosen))
-            self.layers[index].is_sliding = window is not None
+            raise ValueError(f"{name} needs a model with full-attention layers.")
+        for nth, (index, sliding_size) in enumerate(chosen.items()):
+            self.layers[index] = BaselineLayer(nth, len(chosen), is_sliding=sliding_size is not None)
+
+    def compress(self, layer: BaselineLayer, keys: Tensor, values: Tensor, queries: Any) -> tuple[Any, ...]:
+        """Called after each attention, with the tokens that the layer still holds exact.
+
+        keys, values: [batch, KV heads, tokens, dim], rotated as attention saw them
+        queries:      [batch, query heads, new tokens, dim]; None under attention other than SDPA
+
+        To evict, return `keys, values` with fewer tokens. Those are shown again at the next step, before its new ones.
+        To quantize, return `keys, values, nbytes`: what the tokens decode to, and what their codes would take. Those
+        are final.
+        """
+        raise NotImplementedError
+
+    def decode(self, layer: BaselineLayer, side: str) -> Tensor | None:
+        """A side's tokens that are no longer exact. A method that gives codes to `layer.store` reads them here."""
+        return layer.packed.get(side)
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        layer = self.layers[layer_idx]
+        if not isinstance(layer, BaselineLayer):
+            return super().update(key_states, value_states, layer_idx, *args, **kwargs)
+        layer.append(key_states, value_states)
+        keys, values = (self._attended(layer, side) for side in SIDES)
+        if self.uses_queries:
+            return stand_ins(_Step(self, layer, keys, values), keys, values, layer.seen, keys.dtype)
+        self._run_method(layer, queries=None)
+        return keys, values
+
+    def _attended(self, layer: BaselineLayer, side: str) -> Tensor:
+        exact, decoded = getattr(layer, side), self.decode(layer, side)
+        if decoded is None:
+            return exact
+        return torch.cat([exact[:, :, : self.sinks], decoded.to(exact.dtype), exact[:, :, self.sinks :]], 2)
+
+    def _run_method(self, layer: BaselineLayer, queries: Tensor | None) -> bool:
+        """Returns whether it has dropped tokens."""
+        exact = layer.keys, layer.values
+        spans = [slice(self.sinks, max(self.sinks, own.shape[2] - self.window)) for own in exact]
+        shown = [own[:, :, span] for own, span in zip(exact, spans, strict=True)]
+        if not any(own.shape[2] for own in shown):
+            return False
+        *kept, nbytes = _checked(self.compress(layer, *shown, queries), shown, type(self).__name__)
+        has_dropped = kept[0].shape[2] < shown[0].shape[2]
+        if nbytes is not None:
+            layer.store(**{side: own.clone() for side, own in zip(SIDES, kept, strict=True)})
+            layer.declared_row_bytes += float(nbytes) / len(layer.keys)
+            kept = [own[:, :, :0] for own in shown]
+        for side, whole, span, before, after in zip(SIDES, exact, spans, shown, kept, strict=True):
+            if after is not before:
+                setattr(layer, side, torch.cat([whole[:, :, : span.start], after, whole[:, :, span.stop :]], 2))
+        return has_dropped
 
 
-class BaselineLayer(DynamicLayer):
-    """`keys` and `values` are the exact tokens, and `packed` the rest. Every tensor is [batch, heads, tokens, ...]."""
-
-    is_croppable = False
-    keys: Any
-    values: Any
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.seen = 0
-        self.packed: dict[str, Tensor] = {}
-
-    def append(self, keys: Tensor, values: Tensor) -> None:
-        self.seen += keys.shape[2]
-        DynamicLayer.update(self, keys, values)
-
-    def store(self, **tensors: Tensor) -> None:
-        for name, tensor in tensors.items():
-            self.packed[name] = torch.cat([self.packed[name], tensor], 2) if name in self.packed else tensor
-
-    def get_seq_length(self) -> int:
-        return self.seen
-
-    def reset(self) -> None:
-        self.keys = self.values = None
-        self.is_initialized, self.seen, self.packed = False, 0, {}
-
-    def crop(self, tokens_to_remove: int) -> None:
-        if cropped_length(self.seen, tokens_to_remove) < self.seen:
-            raise NotImplementedError("The baseline caches cannot be cropped, so they do not serve assisted decoding.")
-
-    def _map(self, change: Callable[[Tensor], Tensor]) -> None:
-        if self.seen:
-            self.keys, self.values = change(self.keys), change(self.values)
-            self.packed = {name: change(tensor) for name, tensor in self.packed.items()}
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        self._map(lambda tensor: tensor[beam_idx.to(tensor.device)])
-
-    def batch_select_indices(self, indices: Tensor) -> None:
-        self.reorder_cache(torch.as_tensor(indices))
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        self._map(lambda tensor: tensor.repeat_interleave(repeats, 0))
+def require_exact_ends(sinks: int, window: int) -> None:
+    for name, count in (("sinks", sinks), ("window", window)):
+        if type(count) is not int or count < 0:
+            raise ValueError(f"{name} must be an integer of 0 or more, not {count!r}.")
 
 
-def pack_bytes(codes: Tensor, bits: int) -> Tensor:
-    """Neighbours along the last axis share a byte, lowest bits first."""
-    shifts = torch.arange(0, 8, bits, device=codes.device, dtype=torch.uint8)
-    return (codes.to(torch.uint8).unflatten(-1, (-1, 8 // bits)) << shifts).sum(-1, dtype=torch.uint8)
+def _checked(returned: Any, shown: list[Tensor], name: str) -> tuple[Any, ...]:
+    is_sequence = isinstance(returned, tuple | list) and len(returned) in (2, 3)
+    if not is_sequence or not all(
+        isinstance(own, Tensor) and own.shape[:2] + own.shape[3:] == given.shape[:2] + given.shape[3:]
+        for own, given in zip(returned, shown, strict=False)
+    ):
+        raise NotImplementedError(
+            f"{name}.compress must return `keys, values` or `keys, values, nbytes`, with tensors that differ from "
+            f"{tuple(shown[0].shape)} and {tuple(shown[1].shape)} only in their number of tokens."
+        )
+    return (*returned, None)[:3]
 
 
-def unpack_bytes(packed: Tensor, bits: int, table: Tensor) -> Tensor:
-    """table[code] for every code, flattened into the last axis, by one look-up a byte."""
-    every_byte = torch.arange(256, device=packed.device)[:, None] >> torch.arange(0, 8, bits, device=packed.device)
-    by_byte = table.to(packed.device)[every_byte & (1 << bits) - 1].flatten(1)
-    return torch.nn.functional.embedding(packed.int(), by_byte).flatten(-2)
+class _Step:
+    """The stand-ins have a place for every token seen, since the model's mask does."""
+
+    filled: int | None = None
+    is_decoded = False
+
+    def __init__(self, cache: BaselineCache, layer: BaselineLayer, keys: Tensor, values: Tensor) -> None:
+        self.cache, self.layer, self.tokens = cache, layer, (keys, values)
+        self.is_open = True  # layers that share this one's tokens attend again
+
+    def dense(self, side: int) -> Tensor:
+        was_open, self.is_open = self.is_open, False
+        if was_open and self.cache._run_method(self.layer, queries=None):
+            raise NotImplementedError(NEEDS_SDPA)
+        return self.tokens[side]
+
+    def attend(self, call: AttentionCall) -> Tensor:
+        # Without padding every older token is visible, so any of the mask's older columns serve.
+        mask = None if call.mask is None else call.mask[..., -self.tokens[0].shape[2] :]
+        return call._replace(mask=mask).over(*self.tokens)
+
+    def observe(self, call: AttentionCall) -> None:
+        if not self.is_open:
+            return
+        self.is_open, self.layer.scale = False, call.scale
+        has_dropped = self.cache._run_method(self.layer, call.query_by_token(self.layer.new_tokens))
+        if call.mask is not None and (has_dropped or self.tokens[0].shape[2] < self.layer.seen):
+            last = call.mask[..., -1, :]
+            if not (last if last.dtype == torch.bool else last == 0).all():
+                raise NotImplementedError(
+                    "Methods that evict take no padding or sliding masks: pass one row at a time."
+                )

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from .base import BaselineCache, BaselineLayer, pack_bytes, unpack_bytes
+from .base import BaselineCache
+from .bytes import pack_bytes, unpack_bytes
+from .layer import BaselineLayer
 
 GROUP = 32
 RESIDUAL = 128
@@ -19,45 +21,37 @@ class KIVICache(BaselineCache):
     Each group keeps a 16-bit minimum and step, so a packed value costs `bits` + 1. Up to `residual` tokens stay exact.
     """
 
-    def __init__(self, config: PreTrainedConfig, bits: int = 2, *, residual: int = RESIDUAL) -> None:
+    uses_queries = False
+
+    def __init__(self, config: PreTrainedConfig, bits: int = 2, *, residual: int = RESIDUAL, **options: Any) -> None:
         if bits not in (2, 4):
             raise ValueError(f"KIVI's codes have 2 or 4 bits, not {bits!r}.")
         if type(residual) is not int or residual < GROUP or residual % GROUP:
             raise ValueError(f"KIVI's residual is a positive multiple of {GROUP}, not {residual!r}.")
-        super().__init__(config, lambda index, count: _KIVILayer(int(bits), residual))
+        super().__init__(config, **options)
+        self.bits, self.residual = int(bits), residual
 
+    def compress(self, layer: BaselineLayer, keys: Tensor, values: Tensor, queries: Any) -> tuple[Tensor, Tensor]:
+        if key_count := keys.shape[2] // self.residual * self.residual:
+            self._quantize(layer, "keys", keys[:, :, :key_count].unflatten(2, (-1, GROUP)), 3)
+            keys = keys[:, :, key_count:]
+        if value_count := max(0, values.shape[2] - self.residual):
+            groups = values[:, :, :value_count].unflatten(3, (-1, math.gcd(GROUP, values.shape[3])))
+            self._quantize(layer, "values", groups, 4)
+            values = values[:, :, value_count:]
+        return keys, values
 
-class _KIVILayer(BaselineLayer):
-    def __init__(self, bits: int, residual: int) -> None:
-        super().__init__()
-        self.bits = bits
-        self.residual = residual
-
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        self.append(key_states, value_states)
-        attended = self._with_history("key", self.keys), self._with_history("value", self.values)
-        if count := self.keys.shape[2] // self.residual * self.residual:
-            self._quantize("key", self.keys[:, :, :count].unflatten(2, (-1, GROUP)), 3)
-            self.keys = self.keys[:, :, count:].clone()
-        if count := max(0, self.values.shape[2] - self.residual):
-            self._quantize(
-                "value", self.values[:, :, :count].unflatten(3, (-1, math.gcd(GROUP, self.values.shape[3]))), 4
-            )
-            self.values = self.values[:, :, count:].clone()
-        return attended
-
-    def _quantize(self, side: str, groups: Tensor, axis: int) -> None:
+    def _quantize(self, layer: BaselineLayer, side: str, groups: Tensor, axis: int) -> None:
         half = torch.bfloat16 if groups.dtype == torch.bfloat16 else torch.float16
         groups, top = groups.detach().float(), (1 << self.bits) - 1
         lowest = groups.amin(axis, keepdim=True).to(half)
         step = ((groups.amax(axis, keepdim=True) - lowest) / top).to(half)
         codes = ((groups - lowest) / step).nan_to_num(0.0).round().clamp(0, top)
-        self.store(**{f"{side}_codes": pack_bytes(codes, self.bits), f"{side}_lowest": lowest, f"{side}_step": step})
+        layer.store(**{f"{side}_codes": pack_bytes(codes, self.bits), f"{side}_lowest": lowest, f"{side}_step": step})
 
-    def _with_history(self, side: str, exact: Tensor) -> Tensor:
-        if f"{side}_codes" not in self.packed:
-            return exact
-        codes, lowest, step = (self.packed[f"{side}_{field}"] for field in ("codes", "lowest", "step"))
+    def decode(self, layer: BaselineLayer, side: str) -> Tensor | None:
+        if f"{side}_codes" not in layer.packed:
+            return None
+        codes, lowest, step = (layer.packed[f"{side}_{field}"] for field in ("codes", "lowest", "step"))
         groups = unpack_bytes(codes, self.bits, torch.arange(1 << self.bits, dtype=torch.float32))
-        decoded = groups.mul_(step.float()).add_(lowest.float()).view(*exact.shape[:2], -1, exact.shape[3])
-        return torch.cat([decoded.to(exact.dtype), exact], 2)
+        return groups.mul_(step.float()).add_(lowest.float()).view(*codes.shape[:2], -1, getattr(layer, side).shape[3])

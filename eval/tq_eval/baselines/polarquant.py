@@ -9,7 +9,9 @@ from transformers import PreTrainedConfig
 
 from tq_hf.internals import CODES_PER_STREAM, haar_rotation, nearest, pack_streams, unpack_streams
 
-from .base import BaselineCache, BaselineLayer, pack_bytes, unpack_bytes
+from .base import BaselineCache
+from .bytes import pack_bytes, unpack_bytes
+from .layer import BaselineLayer
 
 BLOCK = 16
 # Lloyd centroids in radians. Level 1 is uniform; level l has density sin(2·angle)^(2^(l-1) - 1) on [0, π/2].
@@ -27,26 +29,20 @@ class PolarQuantCache(BaselineCache):
     As in that paper's experiments, prompts are quantized and generated tokens stay exact.
     """
 
-    def __init__(self, config: PreTrainedConfig, seed: int = 0) -> None:
-        rotations: dict[tuple[int, torch.device], Tensor] = {}
-        super().__init__(config, lambda index, count: _PolarLayer(rotations, seed))
+    uses_queries = False
 
+    def __init__(self, config: PreTrainedConfig, seed: int = 0, **options: Any) -> None:
+        super().__init__(config, seed=seed, **options)
+        self.rotations: dict[tuple[int, torch.device], Tensor] = {}
 
-class _PolarLayer(BaselineLayer):
-    def __init__(self, rotations: dict[tuple[int, torch.device], Tensor], seed: int) -> None:
-        super().__init__()
-        self.rotations = rotations
-        self.seed = seed
-
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        self.append(key_states, value_states)
-        attended = self._with_history("key", self.keys), self._with_history("value", self.values)
+    def compress(self, layer: BaselineLayer, keys: Tensor, values: Tensor, queries: Any) -> tuple[Tensor, Tensor]:
         # Whole streams of tokens only, so that the 6 bits of levels 3 and 4 pack without waste.
-        if key_states.shape[2] > 1 and (count := self.keys.shape[2] // CODES_PER_STREAM * CODES_PER_STREAM):
-            self._quantize("key", self.keys[:, :, :count])
-            self._quantize("value", self.values[:, :, :count])
-            self.keys, self.values = self.keys[:, :, count:].clone(), self.values[:, :, count:].clone()
-        return attended
+        count = keys.shape[2] // CODES_PER_STREAM * CODES_PER_STREAM
+        if layer.new_tokens == 1 or not count:
+            return keys, values
+        self._quantize(layer, "keys", keys[:, :, :count])
+        self._quantize(layer, "values", values[:, :, :count])
+        return keys[:, :, count:], values[:, :, count:]
 
     def _rotation(self, like: Tensor) -> Tensor:
         dim = like.shape[3]
@@ -56,7 +52,7 @@ class _PolarLayer(BaselineLayer):
             self.rotations[dim, like.device] = haar_rotation(dim, self.seed).to(like.device)
         return self.rotations[dim, like.device]
 
-    def _quantize(self, side: str, tokens: Tensor) -> None:
+    def _quantize(self, layer: BaselineLayer, side: str, tokens: Tensor) -> None:
         radii, codes = tokens.detach().float() @ self._rotation(tokens).T, []
         for centroids in ANGLES:
             first, second = radii[..., 0::2], radii[..., 1::2]
@@ -69,15 +65,15 @@ class _PolarLayer(BaselineLayer):
             "upper": pack_streams(upper.unflatten(2, (-1, CODES_PER_STREAM)), 6),
             "radii": radii.to(torch.bfloat16 if tokens.dtype == torch.bfloat16 else torch.float16),
         }
-        self.store(**{f"{side}_{field}": tensor for field, tensor in fields.items()})
+        layer.store(**{f"{side}_{field}": tensor for field, tensor in fields.items()})
 
-    def _with_history(self, side: str, exact: Tensor) -> Tensor:
-        if f"{side}_radii" not in self.packed:
-            return exact
-        first, second, upper, radii = (self.packed[f"{side}_{name}"] for name in ("first", "second", "upper", "radii"))
-        angles = [torch.tensor(centroids, device=exact.device) for centroids in ANGLES]
+    def decode(self, layer: BaselineLayer, side: str) -> Tensor | None:
+        if f"{side}_radii" not in layer.packed:
+            return None
+        first, second, upper, radii = (layer.packed[f"{side}_{name}"] for name in ("first", "second", "upper", "radii"))
+        angles = [torch.tensor(centroids, device=radii.device) for centroids in ANGLES]
         sides = [torch.stack([angle.cos(), angle.sin()], 1) for angle in angles]
-        code = torch.arange(64, device=exact.device)
+        code = torch.arange(64, device=radii.device)
         quarters = sides[3][code >> 4, :, None] * torch.stack([sides[2][code & 3], sides[2][code >> 2 & 3]], 1)
         coords = torch.nn.functional.embedding(unpack_streams(upper).flatten(2, 3), quarters.flatten(1))
         coords = coords.mul_(radii.float().unsqueeze(4)).flatten(3)
@@ -86,4 +82,4 @@ class _PolarLayer(BaselineLayer):
             factors[..., 0::2] *= coords
             factors[..., 1::2] *= coords
             coords = factors
-        return torch.cat([(coords @ self._rotation(exact)).to(exact.dtype), exact], 2)
+        return coords @ self._rotation(coords)

@@ -15,7 +15,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from tq_hf.internals import Attention, held_bytes, operations
 
-from ..methods import FULL, make_cache
+from ..running.methods import FULL, make_cache
 from .meters import Result, interleaved, kernel_timer, peak_bytes, require_close, seconds, without_cudnn
 from .shapes import (
     BITS,

@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM, Cache, CompileConfig, StaticCache
 from tq_hf import TurboQuantCache
 from tq_hf.internals import PAGE, AdaptiveRecipe, held_bytes
 
-from ..methods import make_cache
-from ..models import next_logits
-from ..timing import Generation, timed_generate
+from ..running.methods import make_cache
+from ..running.models import next_logits
+from ..running.timing import Generation, timed_generate
 from .meters import Result, interleaved, peak_bytes, seconds, without_cudnn
 from .shapes import STATIC, Size, Workload, contenders, fill, filled, label, ours, random_tokens
 

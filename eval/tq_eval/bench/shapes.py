@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import Cache, LlamaConfig
 
-from ..methods import FULL, make_cache
+from ..running.methods import FULL, make_cache
 
 BITS = (4, 3.5, 2.5)
 KV_HEADS = 8

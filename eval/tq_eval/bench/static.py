@@ -10,7 +10,7 @@ import torch
 from tq_hf import TurboQuantCache
 from tq_hf.internals import PAGE, Attention, operations, select_backend
 
-from ..errors import UserError
+from ..inputs.errors import UserError
 from ..report.table import aligned
 from .shapes import BITS, llama_8b, random_tokens, step
 

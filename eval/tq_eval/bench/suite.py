@@ -12,9 +12,9 @@ import torch
 
 from tq_hf.internals import SUPPORTS_BATCHING, select_backend
 
-from ..models import default_device
 from ..report.table import aligned
-from ..runs import environment
+from ..running.models import default_device
+from ..running.runs import environment
 from . import layer, model, prefixes, search, serving
 from .meters import Result, bandwidth_ceiling
 from .plot import bar_chart

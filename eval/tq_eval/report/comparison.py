@@ -3,8 +3,8 @@
 import itertools
 from dataclasses import dataclass
 
-from ..errors import UserError
-from ..runs import Row
+from ..inputs.errors import UserError
+from ..running.runs import Row
 from .scores import Methods, mean, paired_interval
 from .table import Table
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import jinja2
 
-from ..errors import UserError
-from ..runs import SETTINGS, Run
+from ..inputs.errors import UserError
+from ..running.runs import SETTINGS, Run
 from .scores import by_method
 from .sections import reporter, section_of
 from .table import escaped, markdown, write_csv
@@ -31,9 +31,12 @@ def write_report(folder: Path, against: str = "full") -> Path:
         samples = [[str(row.get(name, "")) for name in columns] for row in run.rows()]
         write_csv(folder / f"{stem}-samples.csv", [columns, *samples])
         with reporter(run) as module:
-            figures = dict(module.plots(run, methods)) if methods else {}
-        for kind, figure in figures.items():
-            file = folder / f"{stem}-{kind}.png"
+            figures = {f"{stem}-{kind}": figure for kind, figure in (module.plots(run, methods) if methods else ())}
+            alike = [own for own in runs if own.task == run.task]
+            if run is alike[-1] and hasattr(module, "plots_across"):
+                figures |= {f"{run.task}-{kind}": figure for kind, figure in module.plots_across(alike)}
+        for name, figure in figures.items():
+            file = folder / f"{name}.png"
             figure.savefig(file)
             images[file.name] = base64.b64encode(file.read_bytes()).decode()
         parts.append((section, images))

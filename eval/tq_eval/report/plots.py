@@ -4,8 +4,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from ..methods import FULL, Name
-from ..runs import Run
+from ..running.methods import FULL, Name
+from ..running.runs import Run
 from .scores import Methods, mean, paired_interval
 
 MARKERS = "osD^vP*X<>"

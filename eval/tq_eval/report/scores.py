@@ -6,7 +6,7 @@ from statistics import fmean, variance
 
 from scipy.stats import t as student
 
-from ..runs import Row, Run
+from ..running.runs import Row, Run
 
 Methods = dict[str, list[Row]]
 

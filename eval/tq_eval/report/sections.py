@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from types import ModuleType
 
 from .. import registry
-from ..errors import UserError
-from ..runs import Run
+from ..inputs.errors import UserError
+from ..running.runs import Run
 from .scores import by_method
 from .table import Section
 

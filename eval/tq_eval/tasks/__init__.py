@@ -1,1 +1,4 @@
-"""One module a task. Each checks all its input first, and returns the run it filled."""
+"""One folder a task, with its `command`, its `measure` and, if it keeps results, its `report`.
+
+A command imports what it needs inside `run`, so that `--help` is quick, and `demo` and `bench` need no extras.
+"""

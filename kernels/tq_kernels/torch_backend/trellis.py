@@ -1,9 +1,13 @@
 """Trellis codes, as `Segment` defines them."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..format import TRELLIS_STATES, trellis_subset
+
+_subset: Any = trellis_subset  # it takes tensors too
 
 
 def _by_step(channels: Tensor) -> Tensor:
@@ -18,7 +22,7 @@ def level_numbers(codes: Tensor, width: int) -> Tensor:
     """Of codes [..., channels]."""
     path = torch.nn.functional.pad(_by_step(codes >> width - 1), (3, 0))
     history = path[..., 3:] | path[..., 2:-1] << 1 | path[..., 1:-2] << 2 | path[..., :-3] << 3
-    return 4 * (codes & (1 << width - 1) - 1) + _by_channel(trellis_subset(history))
+    return 4 * (codes & (1 << width - 1) - 1) + _by_channel(_subset(history))
 
 
 def best_path(values: Tensor, levels: Tensor, width: int) -> Tensor:
@@ -26,7 +30,7 @@ def best_path(values: Tensor, levels: Tensor, width: int) -> Tensor:
     # A state is the latest three path bits. It is reached from two others, which differ in the bit before those.
     states = torch.arange(TRELLIS_STATES, device=values.device)
     histories = torch.stack([states, states + TRELLIS_STATES], 1)
-    subsets, steps = trellis_subset(histories), _by_step(values).unbind(-1)
+    subsets, steps = _subset(histories), _by_step(values).unbind(-1)
     by_subset = levels.view(-1, 4).T
     costs, choices = torch.where(states == 0, 0.0, torch.inf).expand(*values.shape[:-1], -1), []
     for step in steps:
@@ -36,7 +40,7 @@ def best_path(values: Tensor, levels: Tensor, width: int) -> Tensor:
     state, codes = costs.argmin(-1, keepdim=True), []
     for step, choice in zip(reversed(steps), reversed(choices), strict=True):
         history = state + TRELLIS_STATES * choice.gather(-1, state)
-        member = (step[..., None] - by_subset[trellis_subset(history[..., 0])]).abs().argmin(-1, keepdim=True)
+        member = (step[..., None] - by_subset[_subset(history[..., 0])]).abs().argmin(-1, keepdim=True)
         codes.append((state & 1) << width - 1 | member)
         state = history >> 1
     return _by_channel(torch.cat(codes[::-1], -1))

@@ -1,7 +1,6 @@
 """Trellis codes. torch_backend/trellis.py is the reference. In the search, each thread follows one token."""
 
 from types import FunctionType
-from typing import Any  # noqa: F401 (Triton looks up the annotations of `trellis_subset` here)
 
 import triton
 import triton.language as tl

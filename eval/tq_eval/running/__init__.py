@@ -1,0 +1,1 @@
+"""Running a model against each method's cache, and keeping the results."""

@@ -1,0 +1,132 @@
+"""Loading a model, and running it against a cache."""
+
+import functools
+import os
+from argparse import Namespace
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import GatedRepoError
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Cache
+from transformers.utils import CONFIG_NAME, cached_file
+
+from tq_hf.internals import CACHE_KEYWORD
+
+from ..inputs.errors import UserError, first_line
+from ..inputs.files import digest, file_digest
+
+_MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model", ".py")
+_DATE = datetime(2024, 7, 26)  # some chat templates print today's, which would change the prompts from day to day
+
+
+def default_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device("cpu")
+
+
+@dataclass
+class Model:
+    """Weights load on first use, so that every other input is checked before that wait."""
+
+    name: str
+    revision: str | None = None
+    dtype_name: str = "auto"
+    device_map: str | None = None
+
+    @classmethod
+    def of(cls, given: Namespace, default: str = "") -> "Model":
+        if given.device_map and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise UserError(
+                "--device-map spreads one model over all GPUs, and so cannot go with several processes. "
+                "Use one of the two."
+            )
+        return cls(given.model or default, given.revision, given.dtype, given.device_map)
+
+    def load(self, loader: Any, **options: Any) -> Any:
+        try:
+            return loader.from_pretrained(self.name, revision=self.revision, **options)
+        except (OSError, ValueError, ImportError) as error:
+            if isinstance(error.__cause__, GatedRepoError):
+                raise UserError(
+                    f"{self.name} is gated: accept its licence on huggingface.co, then run `hf auth login`."
+                ) from None
+            raise UserError(f"Cannot load the model {self.name}: {first_line(error)}") from None
+
+    @functools.cached_property
+    def config(self) -> Any:
+        return self.load(AutoConfig)
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        return self.load(AutoTokenizer)
+
+    @functools.cached_property
+    def network(self) -> Any:
+        network = self.load(AutoModelForCausalLM, dtype=self.dtype, device_map=self.device_map)
+        return network.eval() if self.device_map else network.to(default_device()).eval()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        if self.dtype_name != "auto":
+            return getattr(torch, self.dtype_name)
+        # Most CPUs only emulate 16-bit arithmetic.
+        return (self.config.dtype or torch.float32) if torch.cuda.is_available() else torch.float32
+
+    @property
+    def context(self) -> int:
+        return getattr(self.config.get_text_config(decoder=True), "max_position_embeddings", 1 << 30)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        identity = {"model": self.name, "revision": None, "dtype": str(self.dtype).removeprefix("torch.")}
+        if Path(self.name).is_dir():
+            files = sorted(file for file in Path(self.name).iterdir() if file.suffix in _MODEL_FILES and file.is_file())
+            return identity | {"model_files": digest([(file.name, file_digest(file)) for file in files])}
+        # The Hub's cache keeps each commit's files in a folder of its name.
+        return identity | {"revision": Path(cached_file(self.name, CONFIG_NAME, revision=self.revision)).parent.name}
+
+    @property
+    def tokenizer_ends(self) -> set[int]:
+        return {self.tokenizer.eos_token_id} - {None}
+
+    @property
+    def end_tokens(self) -> set[int]:
+        ends = self.network.generation_config.eos_token_id
+        return {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None}
+
+    @property
+    def newline(self) -> int:
+        return self.encode("\n", special=False)[-1]
+
+    def encode(self, text: str, special: bool = True) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=special, verbose=False).input_ids
+
+    def encode_chat(self, text: str) -> list[int]:
+        """One user turn, for a model with a chat template; else plain text."""
+        if not self.tokenizer.chat_template:
+            return self.encode(text)
+        return self.encode(self.chat([{"role": "user", "content": text}]), special=False)
+
+    def chat(self, turns: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        return self.tokenizer.apply_chat_template(
+            turns,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=not add_generation_prompt,
+            tokenize=False,
+            strftime_now=_DATE.strftime,
+        )
+
+    def decode(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+def next_logits(network: Any, tokens: Tensor, cache: Cache, **inputs: Tensor) -> Tensor:
+    """Float32 [batch, vocabulary]. Logits for a whole long prompt would not fit in memory."""
+    with torch.inference_mode():
+        inputs = {name: tensor.to(network.device) for name, tensor in {"input_ids": tokens, **inputs}.items()}
+        return network(**inputs, use_cache=True, logits_to_keep=1, **{CACHE_KEYWORD: cache}).logits[:, -1].float()

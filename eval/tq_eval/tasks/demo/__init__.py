@@ -1,0 +1,1 @@
+"""One answer with each cache."""

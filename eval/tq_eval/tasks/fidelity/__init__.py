@@ -1,0 +1,1 @@
+"""KL from the full cache on a text."""

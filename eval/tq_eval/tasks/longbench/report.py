@@ -1,0 +1,47 @@
+"""The table and the plot of a LongBench run."""
+
+from collections.abc import Iterator
+
+from ...inputs import paper
+from ...report.comparison import BITS, Comparison, changed_answers, lead
+from ...report.plots import Figure, quality_against_memory
+from ...report.scores import Methods, grouped, mean
+from ...report.table import Section
+from ...running.runs import Row, Run
+from .data import OFFICIAL_SET
+from .scores import TASKS
+
+
+def _is_the_papers(run: Run) -> bool:
+    settings = run.settings
+    has_its_data = settings["source"] == OFFICIAL_SET and sum(settings["tasks"].values()) == paper.LONGBENCH_RECORDS
+    has_its_rules = (settings["protocol"], settings["max_length"]) == ("paper", paper.LONGBENCH_MAX_LENGTH)
+    return paper.is_its_model(settings["model"]) and has_its_data and has_its_rules
+
+
+def section(run: Run, methods: Methods, against: str) -> Section:
+    def percent(rows: list[Row]) -> str:
+        return f"{100 * mean(rows, 'score'):.2f}" if rows else "-"
+
+    compared, comparison = _is_the_papers(run), Comparison(methods, against, field="score", form="+.2f", factor=100)
+    table = [["Method", "Bits", *paper.CATEGORIES, "Average", f"Against {against}"]]
+    for method, rows in methods.items():
+        parts = [[row for row in rows if TASKS[row["task"]].category == name] for name in paper.CATEGORIES]
+        table.append([*lead(method, rows), *map(percent, parts), percent(rows), comparison.cell(method)])
+        if compared and method in paper.LONGBENCH:
+            table.append([f"{method}, in the paper", *(f"{figure:.2f}" for figure in paper.LONGBENCH[method]), "-"])
+    counts = run.settings["tasks"]
+    tasks = [["Task", "Records", *methods]]
+    for task in grouped(methods["full"], "task"):
+        tasks.append([task, str(counts[task]), *(percent(grouped(rows, "task")[task]) for rows in methods.values())])
+    notes = [
+        f"{sum(counts.values())} records of {run.settings['source']} in {len(counts)} tasks; the full LongBench-E has "
+        f"3,668 in 13. Protocol: {run.settings['protocol']}. The average is the mean of the tasks.",
+        BITS,
+        comparison.note,
+    ]
+    return Section("LongBench", notes, table, {"By task": tasks} | changed_answers(methods) | comparison.every_pair())
+
+
+def plots(run: Run, methods: Methods) -> Iterator[tuple[str, Figure]]:
+    yield "quality-against-memory", quality_against_memory(run, methods, "score", "mean score of the tasks")

@@ -1,0 +1,149 @@
+"""`tq-eval profile`: measure a profile, draw it, and see what it gains on text that it has not met."""
+
+import argparse
+import inspect
+import math
+import random
+import warnings
+from pathlib import Path
+from pydoc_data.topics import topics
+from statistics import fmean, geometric_mean
+from typing import NamedTuple
+
+import torch
+from tqdm import tqdm
+
+from tq_hf import Profile
+from tq_hf.internals import CACHE_KEYWORD, PAGE, AdaptiveRecipe, built_in_texts, head_shares
+
+from ...inputs import prose
+from ...inputs.errors import UserError, first_line
+from ...report.plots import literal, panels_of
+from ...report.table import aligned
+from ...running.methods import FULL, checked_methods
+from ...running.models import Model
+from ...running.prefill import prefilled
+
+_MOST_TOKENS, _OWN_PASSAGES = 1472, 3
+_SHADES = " .:-=+*#%@"
+
+
+class Loss(NamedTuple):
+    kl_by_kind: dict[str, float]
+    bits_held: float
+
+    @property
+    def kl(self) -> float:
+        return geometric_mean(max(kl, 1e-12) for kl in self.kl_by_kind.values())
+
+
+def passage_length(most: int) -> int:
+    """A passage's last page of tokens is scored, straight after a page has been packed.
+
+    No other falls due among them, so one forward gives the very predictions that a token at a time would.
+    """
+    window = AdaptiveRecipe().window
+    return (most - window) // PAGE * PAGE + window
+
+
+@torch.no_grad()
+def losses(model: Model, methods: list[str], passages_by_kind: dict[str, list[list[int]]]) -> dict[str, Loss]:
+    """Of our default recipe's methods, on passages of one `passage_length`."""
+    network, bits = model.network, {}
+    divergences: dict[str, dict[str, list[float]]] = {method: {} for method in methods}
+    passages = [(kind, passage) for kind, own in passages_by_kind.items() for passage in own]
+    for kind, passage in tqdm(passages, desc="Testing", unit="passage"):
+        prefix, scored = torch.tensor([passage], device=network.device).tensor_split([-PAGE], dim=1)
+        log_probs = {}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "TurboQuantCache cannot hold")  # the table says it better
+            for method, reading, _ in prefilled(network, [FULL, *methods], 0, prefix):
+                bits[method] = reading.bits()
+                log_probs[method] = network(scored, **{CACHE_KEYWORD: reading.cache}).logits[0].float().log_softmax(1)
+        for method in methods:
+            by_token = (log_probs[FULL].exp() * (log_probs[FULL] - log_probs[method])).sum(1)
+            divergences[method].setdefault(kind, []).append(float(by_token.mean()))
+    return {
+        method: Loss({kind: fmean(kls) for kind, kls in by_kind.items()}, bits[method])
+        for method, by_kind in divergences.items()
+    }
+
+
+def gain_table(widths: list[float], plain: list[Loss], profiled: list[Loss]) -> str:
+    def cells(loss: Loss) -> list[str]:
+        return [f"{loss.bits_held:.2f}", *(f"{kl:.4f}" for kl in (*loss.kl_by_kind.values(), loss.kl))]
+
+    table = [["bits", "profile", "bits held", *plain[0].kl_by_kind, "KL", "gain"]]
+    for bits, without, with_it in zip(widths, plain, profiled, strict=True):
+        table.append([f"{bits:g}", "without", *cells(without), ""])
+        table.append(["", "with", *cells(with_it), f"{without.kl / with_it.kl:.2f}×"])
+    return aligned(table)
+
+
+def run_profile(model: Model, out: Path, text: str | None, widths: list[float]) -> None:
+    if not out.parent.is_dir() or out.is_dir():
+        raise UserError(f"Cannot write {out}: --out names a file in a folder that exists.")
+    plain = checked_methods([f"turboquant:{bits:g}" for bits in widths], model.config)[1:]
+    length = passage_length(min(_MOST_TOKENS, model.context))
+    texts, tests = built_in_texts(), _built_in_tests(model, length)
+    if text is not None:
+        own = _passages(model, text, length)
+        texts, tests = texts + list(map(model.decode, own[: len(own) // 2])), {"your text": own[len(own) // 2 :]}
+    try:
+        profile = Profile.measure(model.network, model.tokenizer, texts)
+    except ValueError as error:
+        raise UserError(first_line(error)) from None
+    profile.save(out)
+    picture = out.with_name(f"{out.name}.png")
+    _draw(head_shares(profile), model.name, picture)
+    print(f"{_as_text(head_shares(profile))}\nWrote {out} and {picture}.", flush=True)
+
+    profiled = [f"{method}:profile={str(out)!r}" for method in plain]
+    measured = losses(model, plain + profiled, tests)
+    table = gain_table(widths, [measured[method] for method in plain], [measured[method] for method in profiled])
+    print(f"\n{table}\nKL is the geometric mean over passages of {length:,} tokens, none of them in the profile.")
+    print("Bits held count every byte, a value. Below a KL of 0.005, about 98 next tokens in 100 are unchanged.")
+
+
+def _passages(model: Model, text: str, length: int) -> list[list[int]]:
+    tokens, begin = model.encode(text, special=False), model.encode("")[:1]
+    count = 2 * min(_OWN_PASSAGES, len(tokens) // (2 * length))
+    if not count:
+        raise UserError(
+            f"The text has {len(tokens):,} tokens, and needs {2 * length:,}: half to measure, half to test."
+        )
+    return [(begin + tokens[nth * (len(tokens) // count) :])[:length] for nth in range(count)]
+
+
+def _built_in_tests(model: Model, length: int) -> dict[str, list[list[int]]]:
+    """Python's own manual and source are at hand everywhere."""
+    chance = random.Random(0)
+    facts = " ".join(f"Berth {berth} was let for {chance.randrange(1000, 10000)} crowns." for berth in range(1, 13))
+    recalled = model.encode(f"\nAgain: {facts}", special=False)[:PAGE]
+    recall = model.encode(prose.log(length // 30, fact=facts, after=1))[: length - len(recalled)] + recalled
+    return {
+        "prose": [model.encode(topics["types"])[:length]],
+        "code": [model.encode(inspect.getsource(argparse.HelpFormatter))[:length]],
+        "recall": [recall],
+    }
+
+
+def _as_text(shares: dict[int, list[float]]) -> str:
+    top = max(max(own) for own in shares.values())
+
+    def shade(share: float) -> str:
+        halvings = int(math.log2(top / share)) if share else len(_SHADES)
+        return 2 * _SHADES[max(0, len(_SHADES) - 1 - halvings)]
+
+    lines = [f"{layer:5} |{' '.join(map(shade, own))}|" for layer, own in shares.items()]
+    return "\n".join([f"layer  KV heads; each step of '{_SHADES}' doubles how much a head's error matters", *lines])
+
+
+def _draw(shares: dict[int, list[float]], title: str, path: Path) -> None:
+    figure, (axes,) = panels_of(1, 1, 8, 3.5)
+    image = axes.imshow(torch.tensor(list(shares.values())).T.clamp_min(1e-9).numpy(), norm="log", aspect="auto")
+    axes.set_xticks(range(len(shares)), map(str, shares), fontsize=7)
+    axes.yaxis.get_major_locator().set_params(integer=True)
+    axes.set(xlabel="layer", ylabel="KV head", title=literal(title))
+    figure.colorbar(image, label="share of the harm")
+    figure.savefig(path)
