@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import torch
 
+from helpers import needs_triton
 from tq_kernels.bitpack import pack_planes, pack_streams
 from tq_kernels.format import CURVES, TRELLIS_CURVES, curve_levels
 from tq_kernels.torch_backend.trellis import level_numbers
-from tq_kernels.triton_backend.assembly import plain_assembly, trellis_assembly
 
+pytestmark = needs_triton
 FORMULAS = (lambda a, b, c: a & b | c, lambda a, b, c: a & c | b & ~c, lambda a, b, c: a ^ b ^ c)
 
 
@@ -50,6 +51,8 @@ def run_ptx(assembly, registers):
 
 @pytest.mark.parametrize("width", range(1, 9))
 def test_the_inline_ptx_computes_the_levels(width):
+    from tq_kernels.triton_backend.assembly import plain_assembly
+
     codes, curve = torch.randint(1 << width, (16, 2048)), CURVES[width].exponent
     words = pack_streams(codes, width).numpy().view(np.uint32)
     for code in range(16):
@@ -60,6 +63,8 @@ def test_the_inline_ptx_computes_the_levels(width):
 
 @pytest.mark.parametrize("width", TRELLIS_CURVES)
 def test_the_inline_ptx_follows_the_trellis(width):
+    from tq_kernels.triton_backend.assembly import trellis_assembly
+
     codes, curve = torch.randint(1 << width, (8, 16, 64)), TRELLIS_CURVES[width].exponent  # group, lane, channel
 
     def by_code(tensor):

@@ -4,17 +4,22 @@ A level's number is placed in the mantissa of a constant whose exponent makes on
 number leaves u exactly, and one multiply-add bends it. What several of a word's codes have in common, ptxas does once.
 """
 
+import triton
+
 _AND_OR, _SELECT, _XOR = "0xea", "0xe4", "0x96"  # tables of lop3
 
 
+@triton.constexpr_function
 def _both(half: int) -> str:
     return hex(half * 0x10001)
 
 
+@triton.constexpr_function
 def _moved(source: str, right: int) -> str:
     return f"shr.b32 t, {source}, {right};" if right >= 0 else f"shl.b32 t, {source}, {-right};"
 
 
+@triton.constexpr_function
 def _levels(width: int, curve: int, source: str, shift: int, low_bits: int, rest: str, rest_shift: int) -> str:
     """The number's low bits are in `source` from `shift` on, and any others in `rest`.
 
@@ -33,12 +38,14 @@ def _levels(width: int, curve: int, source: str, shift: int, low_bits: int, rest
     return " ".join(steps) + " abs.f16x2 t, u; fma.rn.f16x2 $0, u, t, u;"
 
 
+@triton.constexpr_function
 def plain_assembly(width: int, curve: int, code: int) -> str:
     """$1 has the code's word, and $2 the word into which it runs on."""
     shift = code * width % 16
     return f"{{ .reg .b32 t, u; {_levels(width, curve, '$1', shift, min(width, 16 - shift), '$2', 0)} }}"
 
 
+@triton.constexpr_function
 def _interleave(target: str, low: str, high: str, bits: int, odd: int) -> str:
     """The even or the odd runs of so many bits of `low`, each with the same run of `high` above it."""
     mask = _both({1: 0x5555, 2: 0x3333}[bits])
@@ -46,6 +53,7 @@ def _interleave(target: str, low: str, high: str, bits: int, odd: int) -> str:
     return f"{moved} lop3.b32 {target}, {low}, {high}, {mask}, {_SELECT};"
 
 
+@triton.constexpr_function
 def trellis_assembly(width: int, curve: int, code: int) -> str:
     """$1 to $3 have the path bits of these streams and of the two before them, and $4 to $6 the other planes.
 

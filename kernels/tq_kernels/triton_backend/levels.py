@@ -3,12 +3,10 @@
 import triton
 import triton.language as tl
 
-from . import assembly
+from .assembly import plain_assembly, trellis_assembly
 from .tiles import GROUPS, LANES
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
-_plain_assembly = triton.constexpr_function(assembly.plain_assembly)
-_trellis_assembly = triton.constexpr_function(assembly.trellis_assembly)
 
 
 @triton.jit
@@ -37,7 +35,7 @@ def load_words(block_ptr: tl.tensor, TILE: tl.constexpr, TOKENS_FIRST: tl.conste
 def _plain_levels(words: tl.tuple, levels_ptr: tl.tensor, TILE: tl.constexpr, CODE: tl.constexpr) -> tl.tensor:
     low, high = words[CODE * TILE.width // 16], words[(CODE * TILE.width + TILE.width - 1) // 16]
     if TILE.curve > 0 and not INTERPRETED:
-        text: tl.constexpr = _plain_assembly(TILE.width, TILE.curve, CODE)
+        text: tl.constexpr = plain_assembly(TILE.width, TILE.curve, CODE)
         levels = tl.inline_asm_elementwise(text, "=r,r,r", [low, high], tl.float16, is_pure=True, pack=2)
     else:
         stream = (low.to(tl.int32) & 0xFFFF) | (high.to(tl.int32) << 16)
@@ -50,7 +48,7 @@ def _plain_levels(words: tl.tuple, levels_ptr: tl.tensor, TILE: tl.constexpr, CO
 def _trellis_levels(words: tl.tuple, levels_ptr: tl.tensor, TILE: tl.constexpr, CODE: tl.constexpr) -> tl.tensor:
     path, before, before_that = words[TILE.width - 1], words[TILE.width], words[TILE.width + 1]
     if not INTERPRETED:
-        text: tl.constexpr = _trellis_assembly(TILE.width, TILE.curve, CODE)
+        text: tl.constexpr = trellis_assembly(TILE.width, TILE.curve, CODE)
         inputs = [path, before, before_that, words[0], words[1], words[2]]  # planes that it lacks go unread
         levels = tl.inline_asm_elementwise(text, "=r,r,r,r,r,r,r", inputs, tl.float16, is_pure=True, pack=2)
     else:
