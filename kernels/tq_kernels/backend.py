@@ -58,6 +58,10 @@ class Backend(ABC):
         Exact tokens come back bit for bit.
         """
 
+    def busiest_loop(self) -> tuple[Callable[[], None], int] | None:
+        """For a benchmark: a call that does only attention's kind of multiply-adds, and how many it does."""
+        return None
+
     # For pools whose pages are one block each, outside any store.
 
     @abstractmethod

@@ -212,3 +212,14 @@ def test_a_new_profile_covers_sliding_layers_and_a_released_one_leaves_them_the_
         logits(model, cache, torch.randint(1, 127, (1, 900)), 900)
         assert [len(row.tiers) for row in cache.describe().rows] == tiers
         assert all(row.packed for row in cache.describe().rows)
+
+
+def test_a_released_ring_of_trellis_codes_opens_and_goes_on():
+    cache = TurboQuantCache.load(FIXTURES / "cache-v5-ring.safetensors", released_config())
+    keys, values = waves(2, 1, 1, 900, 16).half()
+    assert cache.layers[0].oldest() == 256
+    assert cache.describe().rows[0].key_codes[0].endswith("t")
+    for _ in range(2):
+        assert 0.05 < relative_error(cache.layers[0].keys, keys[:, :, -447:]) < 0.2
+        assert 0.05 < relative_error(cache.layers[0].values, values[:, :, -447:]) < 0.3
+        feed(cache, keys, values)

@@ -152,7 +152,8 @@ class TurboQuantCache(DynamicCache):
 
     def _is_all_rings(self) -> bool:
         """Like a StaticCache whose layers all slide, such a cache can go past max_cache_len."""
-        return all(isinstance(layer, FixedLayer) and layer.history is not None for layer in self.layers)
+        are_rings = [isinstance(layer, FixedLayer) and layer.history is not None for layer in self.layers]
+        return any(are_rings) and all(are_rings)
 
     def _lengthen_rings(self, length: int) -> None:
         for layer in self.layers:

@@ -85,7 +85,7 @@ def build_layers(
             layers[index] = FixedLayer(settings, index, size, max_cache_len, releases=releases)
         elif max_cache_len is not None:  # its mask must be that of the packed layers
             layers[index] = StaticLayer(max_cache_len)
-            layers[index].is_sliding = size is not None
+            layers[index].is_sliding, layers[index].sliding_size = size is not None, size
         elif not releases:
             layers[index] = SkippedLayer(size)
     return list(layers)

@@ -35,6 +35,7 @@ from .shapes import (
 
 _TOLERANCE = 0.02  # a few roundings of bfloat16
 _MOST_COPIES = 32
+_BUSIEST = "multiply-adds alone"
 
 
 class _Dense:
@@ -123,8 +124,18 @@ def attention_alone(work: Workload, size: Size, device: torch.device, kv_heads: 
         actions = [functools.partial(operations.attend, layer.backend, store, query, attention) for store in stores]
         require_close(ours(bits), actions[0](), _reference(query, layer.keys, layer.values), _TOLERANCE)
         timers[ours(bits)] = kernel_timer(actions)
-    for name, result in interleaved(_case("attention alone", size, kv_heads), timers, work.layer_rounds).items():
-        result.bytes_read, result.note = read[name], str(dense) if name == DENSE else result.note
+    busiest = layer.backend.busiest_loop()
+    if busiest is not None:
+        timers[_BUSIEST] = kernel_timer([busiest[0]])
+    results = interleaved(_case("attention alone", size, kv_heads), timers, work.layer_rounds)
+    peak_rate = None if busiest is None else busiest[1] / results.pop(_BUSIEST).median
+    for name, result in results.items():
+        result.bytes_read = read[name]
+        if name == DENSE:
+            result.note = str(dense)
+        elif peak_rate is not None:
+            rate = 2 * query.numel() * size[1] / result.median
+            result.note = f"{rate / peak_rate:.0%} of {peak_rate / 1e9:.0f} G multiply-adds a second"
         yield result
 
 

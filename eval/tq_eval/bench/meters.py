@@ -35,6 +35,10 @@ class Result:
         return cls(case, contender, unit="", median=0, lowest=0, highest=0, note="out of memory", failed=True)
 
     @classmethod
+    def of_seconds(cls, case: str, contender: str, samples: list[float]) -> "Result":
+        return cls(case, contender, "seconds", statistics.median(samples), lowest=min(samples), highest=max(samples))
+
+    @classmethod
     def of_bytes(cls, case: str, contender: str, nbytes: float, note: str = "") -> "Result":
         return cls(case, contender, unit="bytes", median=nbytes, lowest=nbytes, highest=nbytes, note=note)
 
@@ -92,7 +96,7 @@ def interleaved(
             except torch.OutOfMemoryError:
                 del samples[name]
     for name, own in samples.items():
-        results[name] = Result(case, name, "seconds", median=statistics.median(own), lowest=min(own), highest=max(own))
+        results[name] = Result.of_seconds(case, name, own)
     return results
 
 

@@ -1,5 +1,6 @@
 """A whole model with random weights: prefill, `generate`, and peak memory."""
 
+import collections
 import contextlib
 import functools
 import gc
@@ -55,6 +56,21 @@ def decode(work: Workload, network: Any, size: Size) -> Iterator[Result]:
     for result in interleaved(case, timers, work.model_rounds, lambda name: time_step(contenders()[name], 2)).values():
         result.note = result.note or f"{size[0] / result.median:.1f} tokens a second"
         yield result
+
+
+def tokens_in_turn(work: Workload, network: Any, size: Size) -> Iterator[Result]:
+    """The caches take turns at every token, since a shared CPU's speed drifts by more than they differ."""
+    token, rounds = torch.ones((size[0], 1), dtype=torch.long), collections.defaultdict(list)
+    for _ in range(work.model_rounds):
+        caches = {name: _filled(network, method, size) for name, method in contenders().items()}
+        totals = dict.fromkeys(caches, 0.0)
+        for step in range(-1, work.steps):  # the first warms up
+            for name, cache in caches.items():
+                totals[name] += (step >= 0) * seconds(functools.partial(next_logits, network, token, cache))
+        for name, total in totals.items():
+            rounds[name].append(total / work.steps)
+    for name, samples in rounds.items():
+        yield Result.of_seconds(f"{work.model_name} token, {label(size)}", name, samples)
 
 
 def compiled(work: Workload, network: Any) -> Iterator[Result]:

@@ -32,7 +32,8 @@ def _cases(work: Workload, device: torch.device, part: str, network: Callable[[]
         yield search.single_query(work, device)
     elif part == "model":
         yield model.prefill(work, network())
-        yield from (model.decode(work, network(), size) for size in work.decode_sizes)
+        decode = model.tokens_in_turn if device.type == "cpu" else model.decode  # a GPU has no room for all at once
+        yield from (decode(work, network(), size) for size in work.decode_sizes)
         yield model.memory(work, network(), work.decode_sizes[0])
     elif part == "compiled" and work.compiled_batches:
         yield model.compiled(work, network())

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..backend import Appender, Attender, Backend, Packer
 from ..calls import Attention, Observed, Part, Spans
-from ..format import LANES, PAGE, Codec, divide_up, page_count
+from ..format import LANES, PAGE, Codec, Segment, divide_up, page_count
 from ..once import once
 from ..plan import Plan
 from ..pool import Blocks, Pool
@@ -170,6 +170,21 @@ class NumbaBackend(Backend):
     def decode(self, store: Store, part: Part) -> Tensor:
         """The rotation is a plain matrix product, which BLAS does best."""
         return decode(self.unpack, store, part)
+
+    def busiest_loop(self) -> tuple[Callable[[], None], int] | None:
+        if (instructions := instruction_sets.best()) is None:
+            return None
+        steps, blocks, sums = 256, 1 << 15, instructions.accumulators * 3 // 4  # its factors need registers too
+        variant = products.variant_of(integer_loops.only_products, Segment(0, 1), sums, instructions.name)
+        words, result = torch.ones(steps, instructions.words, dtype=torch.int16), torch.empty(blocks, LANES)
+        unused = dict.fromkeys(codes.ProductCall._fields, 0)
+
+        def run() -> None:
+            own = {"codes": words.data_ptr(), "result": result.data_ptr(), "result_stride": LANES, "streams": steps}
+            call = codes.ProductCall(**unused | own | {"product": products.address_of(variant), "blocks": blocks})
+            codes.products.run(to_slots(call), torch.get_num_threads())
+
+        return run, blocks * words.numel() * sums
 
     def unpack(self, blocks: Blocks, codec: Codec, levels: Tensor) -> Tensor:
         coords = levels.new_empty((len(blocks.codes), codec.coords, PAGE))

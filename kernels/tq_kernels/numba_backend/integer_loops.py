@@ -193,3 +193,16 @@ def add_weighted(loop: Loop) -> None:
                     loop.store(
                         result, 0, loop.multiply_add(products, weights[query].unit, loop.load(result, 0, floats))
                     )
+
+
+def only_products(loop: Loop) -> None:
+    """Multiplies each word of the codes by `queries` vectors and does nothing else, to show what the processor can."""
+    builder, instructions, operands = loop.builder, loop.instructions, loop.operands
+    kind = vector(INT16, instructions.words)
+    factors = [loop.load(operands.codes, query, kind) for query in range(loop.queries)]
+    sums = [cgutils.alloca_once_value(builder, instructions.no_sums()) for _ in factors]
+    with cgutils.for_range(builder, operands.streams) as step:
+        words = loop.load(operands.codes, loop.times(step.index, instructions.words), kind)
+        for total, factor in zip(sums, factors, strict=True):
+            builder.store(instructions.add_products(loop, builder.load(total), words, factor), total)
+    loop.store(operands.result, 0, functools.reduce(builder.xor, map(builder.load, sums)))

@@ -22,6 +22,7 @@ _LOOPS: dict[str, Callable[[Loop], None]] = {
     "unpack": float_loops.unpack,
     "integer_scores": integer_loops.add_scores,
     "integer_weighted": integer_loops.add_weighted,
+    "only_products": integer_loops.only_products,
 }
 _NAMES = {loop: name for name, loop in _LOOPS.items()}
 _OPERANDS = numba_type(Operands)

@@ -24,7 +24,8 @@ def _build_with_our_errors(*arguments: Any, **options: Any) -> Any:
 class _State(utils.GenerationState):
     def use_continuous_batching(self, config: Any, processor: Any) -> bool:
         """Only the model's process knows, and the handlers ask it."""
-        return not any(config is own for own in configs_served_in_turn)
+        is_in_turn = any(config is own for own in configs_served_in_turn)
+        return not is_in_turn and super().use_continuous_batching(config, processor)
 
     def context_length(self, config: Any) -> int | None:
         """The stock server overlooks rotary scaling."""
@@ -65,6 +66,10 @@ class _Server(Serve):
         config, _ = loader.load_config(self.force_model)
         if not config.is_encoder_decoder:  # bad options fail before the weights are loaded
             profile = self.options.get("profile")
+            if profile == "auto" and (self.options.get("key_bits") or self.options.get("value_bits")):
+                raise ValueError(
+                    "a profile divides --bits among heads and sides. Leave out --key-bits and --value-bits."
+                )
             TurboQuantCache(config, **self.options | {"profile": None if profile == "auto" else profile})
         self.generation_state.context_length(config)
         self.loader = CompressingLoader(

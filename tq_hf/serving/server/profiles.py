@@ -22,11 +22,16 @@ def _revision(model_id: str) -> str:
     return hashlib.sha256(repr((files, gguf_file)).encode()).hexdigest()
 
 
-def kept_profile(model_id: str, model: Any, tokenizer: Any) -> Profile:
+def kept_profile(model_id: str, model: Any, tokenizer: Any) -> Profile | None:
     log, name = logging.getLogger("tq_hf"), Path(model.name_or_path).resolve().name
     path = cached_assets_path("tq-hf", namespace="profiles", subfolder=name) / f"{_revision(model_id)}.safetensors"
     if not path.exists():
         log.info("tq-hf: measuring a profile. This takes some minutes, once for this revision of the model.")
-        Profile.measure(model, tokenizer).save(path)
+        try:
+            profile = Profile.measure(model, tokenizer)
+        except ValueError as error:
+            log.warning(f"tq-hf: serving without a profile. {error}")
+            return None
+        profile.save(path)
     log.info(f"tq-hf: using the profile {path}")
     return Profile.load(path)
