@@ -24,9 +24,10 @@ TRIALS = (0.8, 0.9, 1.0, 1.11, 1.25)
 ENERGY_FLOOR, LEAST_ENERGY = 0.05, 1e-6
 BLOCK_ALIGNMENT = 8  # in words: a GPU loads 16 bytes at a time
 
-# A scale of one byte is a bfloat16 without its last SCALE_SHIFT bits, so there are 16 an octave. The byte says how many
+# A scale of one byte is a bfloat16 without its last SCALE_SHIFT bits, so there are 32 an octave. The byte says how many
 # such steps it lies below the largest of its segment and page, which is the base. The last three bytes are special.
-SCALE_SHIFT = 3
+# With half as many steps, the rounding of large logits would cost as much as the trellis gains at 3.5 bits.
+SCALE_SHIFT = 2
 ZERO_BYTE, HIDDEN_BYTE, NAN_BYTE = 253, 254, 255
 SPECIAL_STEP = 0xBFE0  # as 16 bits, 0, 1 and 2 times this are a zero, a negative number and a NaN
 TRELLIS_STATES = 8
@@ -172,7 +173,7 @@ class Codec:
     def bases(self) -> int:
         """Scales of one byte have a base for each segment, in the places of the first channels' means.
 
-        It counts steps, so as a bfloat16 it is below 1e-28, and whatever reads the mean can take it for zero. With a
+        It counts steps, so as a bfloat16 it is far below any scale, and a reader can take it for a mean of zero. With a
         rotary embedding those channels of a key turn fastest, and have no mean to speak of.
         """
         return len(self.segments) if self.segments[0].scale_bytes == 1 else 0

@@ -109,6 +109,9 @@ DAMAGE = {
     "max_cache_len must be": lambda tensors, header, _: header["options"].update(max_cache_len=1 << 28),
     "0's packed must be": lambda tensors, header, _: header["layers"]["0"].update(packed=1 << 40),
     "huge or not finite": lambda tensors, *_: tensors["codecs.0.rotation"].mul_(1e30),
+    "0's oldest must be": lambda tensors, header, _: header["layers"]["0"].update(oldest=128),
+    "segment's width must be": lambda tensors, header, _: header["codecs"][0][0].__setitem__(5, True),
+    "that is invalid": lambda tensors, header, _: header["codecs"][0][0].__setitem__(6, 1),
     "names a page that is not there": lambda tensors, *_: tensors["layers.0.page_table"].fill_(99),
 }
 UNSIGNED_DAMAGE = {

@@ -136,17 +136,17 @@ def test_a_ring_keeps_its_newest_pages_and_never_codes_those_that_it_cannot_hold
 @pytest.mark.parametrize("backend", ["torch", "numba", TRITON])
 def test_scales_of_one_byte_keep_their_values_when_a_cropped_page_gets_larger_tokens(backend):
     store = make_store(backend, pages=1, dim=16, head_bits=(3.9,), window=0, sinks=1)
-    keys, values = torch.randn(2, 1, 1, 128, 16) * torch.logspace(-1, 1, 128)[:, None]
+    keys, values = torch.randn(2, 1, 1, 128, 16) * torch.logspace(0, 0.5, 128)[:, None]
     add(backend, store, keys, values)
     assert store.pool.block(0).scales.dtype == torch.uint8
     editing.crop(store, length=128, packed=128, kept=40)
     before = held(store)
     values[:, :, 90] = torch.nan
-    add(backend, store, 50 * keys[:, :, 40:], 50 * values[:, :, 40:])
+    add(backend, store, 9 * keys[:, :, 40:], 9 * values[:, :, 40:])
     after = [operations.read(backend_named(backend), store, side, 0, 128).cpu() for side in (0, 1)]
     for side in (0, 1):
         assert relative_error(after[side][:, :, :40], before[side]) < 1e-5
-    assert relative_error(after[0][:, :, 40:], 50 * keys[:, :, 40:]) < 0.25
+    assert relative_error(after[0][:, :, 40:], 9 * keys[:, :, 40:]) < 0.25
     assert after[1].isnan().any(3).flatten().nonzero().tolist() == [[90]]
     assert (read_scales(store.pool.block(0))[store.rows.page_table[0, 0], 0] < 0).nonzero().tolist() == [
         [0]
