@@ -22,7 +22,9 @@ def test_a_token_with_one_strong_channel_is_held_better_than_a_gaussian_one():
     gaussian = torch.randn(1, 1, 1000, 64)
     spikes = torch.eye(64)[torch.arange(1000) // 2 % 64] * torch.tensor([1.0, -1.0]).repeat(500)[:, None]
     errors = [
-        relative_error(filled(gaussian, values, value_bits=2.4).layers[0].values[:, :, PACKED], values[:, :, PACKED])
+        relative_error(
+            filled(gaussian, values, key_bits=6, value_bits=2.4).layers[0].values[:, :, PACKED], values[:, :, PACKED]
+        )
         for values in (gaussian, spikes[None, None])
     ]
     assert errors[1] < 0.8 * errors[0]

@@ -75,12 +75,12 @@ def test_each_side_can_have_its_own_ceiling():
         ({"skip_layers": [2]}, "skip_layers must be an integer from -2 to 1"),
         ({"max_cache_len": 0}, "max_cache_len must be an integer from 1"),
         ({"skip_layers": 0}, r"such as \(0,\)"),
-        ({"bits": 2}, "bits=2 is too few for head_dim=16.* cost 2.125"),
+        ({"bits": 2}, "bits=2 is too few for head_dim=8.* cost 2.125"),
     ],
 )
 def test_bad_options_raise_at_once(options, message):
     with pytest.raises(ValueError, match=message):
-        TurboQuantCache(llama_config(16, layers=2), **options)
+        TurboQuantCache(llama_config(8, layers=2), **options)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Triton can run here")

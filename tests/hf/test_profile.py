@@ -4,7 +4,17 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from helpers import FIXTURES, TRITON, device_for, feed, llama_config, relative_error, tiny_model, using, waves
+from helpers import (
+    FIXTURES,
+    device_for,
+    feed,
+    llama_config,
+    needs_triton,
+    relative_error,
+    tiny_model,
+    using,
+    waves,
+)
 from tq_hf import Profile, TurboQuantCache
 from tq_kernels.format import KEYS, Scaling
 
@@ -57,11 +67,18 @@ def test_the_heads_that_matter_get_the_bits_in_no_more_page_bytes(model, profile
     assert first.nbytes + second.nbytes <= sum(row.nbytes for row in plain.describe().rows)
 
 
-@pytest.mark.parametrize("backend", ["torch", TRITON])
-def test_every_back_end_runs_the_tiers(model, profile, backend):
+@pytest.mark.parametrize(
+    ("backend", "bits"),
+    [
+        ("torch", 3),
+        pytest.param("triton", 4, marks=needs_triton),
+        pytest.param("triton", 3, marks=[needs_triton, pytest.mark.slow]),
+    ],
+)
+def test_every_back_end_runs_the_tiers(model, profile, backend, bits):
     tokens, outputs = torch.randn(3, 1, 4, 201, 32, device=device_for(backend)), []
     for name in (backend, "auto"):
-        cache = TurboQuantCache(model.config, bits=3, profile=profile, backend=name)
+        cache = TurboQuantCache(model.config, bits=bits, profile=profile, backend=name)
         feed(cache, *tokens[..., :200, :])
         outputs.append(feed(cache, *tokens[..., 200:, :]))
     assert len(cache.layers[0].store.plan.tiers) > 1

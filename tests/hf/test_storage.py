@@ -15,6 +15,7 @@ from helpers import FIXTURES, feed, filled, llama_config, relative_error, run_py
 from tq_hf import Profile, TurboQuantCache, VectorIndex
 from tq_hf.cache.saving import FORMAT
 from tq_hf.profiles import profile
+from tq_hf.recipes.adaptive import AdaptiveRecipe
 from tq_hf.vectors import index
 
 
@@ -76,7 +77,12 @@ def test_a_pickle_with_the_earlier_layout_of_constants_is_converted():
     keys, values = waves(2, 1, 1, 200, 32).half()
     assert relative_error(cache.layers[0].keys, keys) == pytest.approx(0.281, abs=0.001)
     assert relative_error(cache.layers[0].values, values) == pytest.approx(0.269, abs=0.001)
-    fresh = filled(keys, values, bits=3.5)
+
+    class SameCodecs(AdaptiveRecipe):
+        def codecs(self, ceilings, key_dim, value_dim):
+            return cache.layers[0].store.plan.codecs
+
+    fresh = filled(keys, values, recipe=SameCodecs())
     for one in (cache, fresh):
         feed(one, keys, values)
     assert relative_error(cache.layers[0].values, fresh.layers[0].values) < 0.01

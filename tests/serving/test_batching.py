@@ -47,7 +47,9 @@ def model():
     return tiny_model()
 
 
-@pytest.mark.parametrize("options", [{"bits": 2}, {"bits": 3, "recipe": "paper"}], ids=["adaptive", "paper"])
+@pytest.mark.parametrize(
+    "options", [{"bits": 2, "window": 8}, {"bits": 3, "recipe": "paper"}], ids=["adaptive", "paper"]
+)
 def test_mixed_requests_give_what_generate_gives_each_alone(model, options, monkeypatch):
     expected, attend, calls = [alone(model, tokens, options) for tokens in prompts()], operations.attend, []
     monkeypatch.setattr(operations, "attend", lambda *arguments: calls.append(arguments[-1]) or attend(*arguments))

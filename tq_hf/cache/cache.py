@@ -48,7 +48,7 @@ class TurboQuantCache(DynamicCache):
         profile: a Profile or its file. Heads then get different widths, and `bits` is the ceiling on their average.
     """
 
-    _config = None
+    _config: PreTrainedConfig | None = None
     _has_exact_windows = False
 
     def __init__(
@@ -83,7 +83,7 @@ class TurboQuantCache(DynamicCache):
         self._skipped = checked_skips(skip_layers, len(self.layers))
         self._profile = None if profile is None else _checked_profile(profile, config, options)
         self._settings = Settings(options, backend, text_config._attn_implementation == "flex_attention")
-        self._config: PreTrainedConfig | None = config
+        self._config = config
         self._max_cache_len = max_cache_len
         self._latest_layer = len(self.layers) - 1
         self._build_layers(config, exact_windows=False)

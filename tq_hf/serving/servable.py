@@ -39,7 +39,10 @@ class _ProbeStep:
             raise _RefusalError("it makes an attention mask of its own")
         self.was_attended, request = True, Request(row=0, past=0, tokens=_TOKENS)
         parts = zip(*(own.split(_TOKENS, 2) for own in (call.query, self.keys, self.values)), strict=True)
-        return torch.cat([attend_to_exact(call._replace(query=query), *own, request, None) for query, *own in parts], 2)
+        outputs = [
+            attend_to_exact(call._replace(query=query), keys, values, request, None) for query, keys, values in parts
+        ]
+        return torch.cat(outputs, 2)
 
     def observe(self, call: AttentionCall) -> None:
         pass

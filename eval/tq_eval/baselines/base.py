@@ -85,7 +85,7 @@ class BaselineCache(DynamicCache):
         shown = [own[:, :, span] for own, span in zip(exact, spans, strict=True)]
         if not any(own.shape[2] for own in shown):
             return False
-        *kept, nbytes = _checked(self.compress(layer, *shown, queries), shown, type(self).__name__)
+        *kept, nbytes = _checked(self.compress(layer, shown[0], shown[1], queries), shown, type(self).__name__)
         has_dropped = kept[0].shape[2] < shown[0].shape[2]
         if nbytes is not None:
             layer.store(**{side: own.clone() for side, own in zip(SIDES, kept, strict=True)})

@@ -17,8 +17,8 @@ from .models import next_logits
 
 
 @functools.cache
-def _takes_positions(kind: Any) -> bool:
-    return "position_ids" in inspect.signature(kind.forward).parameters
+def _takes_positions(forward: Any) -> bool:
+    return "position_ids" in inspect.signature(forward).parameters
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Reading:
         """The logits [rows, vocabulary] after these next tokens."""
         positions = torch.arange(self.seen + tokens.shape[1]).expand(len(tokens), -1) - self.padding
         inputs = {}
-        if _takes_positions(type(self.network)):
+        if _takes_positions(type(self.network).forward):
             inputs["position_ids"] = positions[:, self.seen :].clamp_min(0)
         if self.padding:
             if int(self.cache.get_seq_length()) != self.seen:

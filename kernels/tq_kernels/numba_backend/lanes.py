@@ -101,7 +101,7 @@ def loader(count: int) -> Any:
         kind = LanesType(types.float32 if pointer.dtype == types.float32 else types.int32, count)
 
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            stored = Emitter(builder).load(*values, vector(context.get_value_type(pointer.dtype), count))
+            stored = Emitter(builder).load(values[0], values[1], vector(context.get_value_type(pointer.dtype), count))
             return stored if pointer.dtype == kind.element else builder.zext(stored, vector(INT32, count))
 
         return kind(pointer, types.intp), generate

@@ -70,7 +70,8 @@ class _Server(Serve):
                 raise ValueError(
                     "a profile divides --bits among heads and sides. Leave out --key-bits and --value-bits."
                 )
-            TurboQuantCache(config, **self.options | {"profile": None if profile == "auto" else profile})
+            options: dict[str, Any] = self.options | {"profile": None if profile == "auto" else profile}
+            TurboQuantCache(config, **options)
         self.generation_state.context_length(config)
         self.loader = CompressingLoader(
             loader,
