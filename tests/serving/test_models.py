@@ -10,11 +10,14 @@ from tq_hf import enable
 
 TOKENS = torch.arange(1, 801) * 7 % 127 + 1
 IN_TURN = "requests are served in turn, each with a compressed cache"
+TURN_START = "<|im_start|>assistant\n"  # without it, transformers takes the whole prompt for a Qwen's answer
 
 
 def saved(family, folder):
-    model, tokenizer = tiny_family(family, max_position_embeddings=2048, sliding_window=450), digit_tokenizer()
-    tokenizer.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    tokenizer = digit_tokenizer()
+    tokenizer.add_tokens([TURN_START])
+    tokenizer.chat_template = "{{ messages[0].content }} {{ " + repr(TURN_START) + " }}"
+    model = tiny_family(family, vocab_size=len(tokenizer), max_position_embeddings=2048, sliding_window=450)
     model.save_pretrained(folder / "model")
     tokenizer.save_pretrained(folder / "model")
     return model, str(folder / "model")
@@ -33,16 +36,17 @@ def saved(family, folder):
 def test_a_client_gets_the_compressed_models_answer(family, said, tmp_path):
     model, name = saved(family, tmp_path)
     with enable(model):
-        expected = model.generate(TOKENS[None], max_new_tokens=6)[0, -6:].tolist()
+        prompt = torch.tensor([[*TOKENS, model.config.vocab_size - 1]])
+        expected = model.generate(prompt, max_new_tokens=6)[0, -6:].tolist()
     with running_server([], name, tmp_path) as server:
         question = " ".join(map(str, TOKENS.tolist()))
-        whole = server.ask(question, 6)  # Qwen's parser finds no start of a turn here, and takes in the prompt too
-        assert list(map(int, whole.choices[0].message.content.split()))[-6:] == expected
+        whole = server.ask(question, 6)
+        assert list(map(int, whole.choices[0].message.content.split())) == expected
         assert whole.usage.completion_tokens == 6
         parts = [
             chunk.choices[0].delta.content or "" for chunk in server.ask(question, 6, stream=True) if chunk.choices
         ]
-        assert list(map(int, "".join(parts).split()))[-6:] == expected
+        assert list(map(int, "".join(parts).split())) == expected
         log = server.log.read_text()
     assert said in log
     assert "One row of 1,024 tokens takes" in log
