@@ -58,9 +58,11 @@ def main():
     parser.add_argument("tokens", type=int, help="of a passage, at most")
     parser.add_argument("bits", type=float, nargs="+")
     parser.add_argument("--profile", help="the model's built-in profile, if it has been measured already")
+    parser.add_argument("--passages", type=int, default=PASSAGES, help=f"of each kind, up to {PASSAGES}")
     given = parser.parse_args()
     model = Model(given.model)
-    passages = passages_by_kind(model, Path(os.environ["TQ_DATA"]), passage_length(given.tokens))
+    by_kind = passages_by_kind(model, Path(os.environ["TQ_DATA"]), passage_length(given.tokens))
+    passages = {kind: own[: given.passages] for kind, own in by_kind.items()}
     with tempfile.TemporaryDirectory() as folder:
         profile = given.profile or str(Path(folder, "profile"))
         if not given.profile:
