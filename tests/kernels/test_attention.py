@@ -144,7 +144,7 @@ def test_a_cpu_with_no_known_instruction_set_attends_in_floats(monkeypatch):
     assert relative_error(output, exact_attention(query, layer.keys, layer.values, scale=0.11)) < 2e-6
 
 
-@pytest.mark.parametrize("width", [3, 5])
+@pytest.mark.parametrize("width", [3, 5, 6])
 def test_integer_sums_do_not_overflow_when_every_term_is_at_its_largest(each_instruction_set, width):
     codec = Codec((curved_segment(256, width),), 256, centred=True)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..backend import Appender, Attender, Backend, Packer
 from ..calls import Attention, Observed, Part, Spans
-from ..format import LANES, PAGE, Codec, Segment, divide_up, page_count
+from ..format import KEYS, LANES, PAGE, VALUES, Codec, Segment, divide_up, page_count
 from ..once import once
 from ..plan import Plan
 from ..pool import Blocks, Pool
@@ -57,8 +57,12 @@ class NumbaBackend(Backend):
 
     def most_fused_tokens(self, plan: Plan) -> int:
         """The integer loops do the products quicker than SDPA does, so only a turn's own, exact tokens set a limit."""
-        segments = (segment for codec in plan.codecs for segment in codec.segments)
-        is_integer = self._has_integer_loops and all(map(integer_loops.top_number, segments))
+        is_integer = self._has_integer_loops and all(
+            integer_loops.top_number(segment, side)
+            for side in (KEYS, VALUES)
+            for codec in plan.head_codecs(side)
+            for segment in codec.segments
+        )
         return 1024 if is_integer else super().most_fused_tokens(plan)
 
     def appender(self, store: Store, keys: Tensor, values: Tensor, spans: Spans | None) -> Appender:

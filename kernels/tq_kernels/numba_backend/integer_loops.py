@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from numba import float32, int16
 
-from ..format import GROUPS, LANES, PAGE, Segment
+from ..format import GROUPS, KEYS, LANES, PAGE, Segment
 from .instruction_sets import InstructionSet
 from .loops import SUM_LANES, Loop
 from .memory import Floats, as_words, offset
@@ -46,10 +46,11 @@ def _scheme(segment: Segment, instructions: InstructionSet) -> _Scheme:
     return _Scheme(unit=unit, middle=0, table=levels)
 
 
-def top_number(segment: Segment) -> int:
+def top_number(segment: Segment, side: int) -> int:
     """The largest integer that stands for a level, or 0 if these loops cannot take the segment."""
     top = _whole_levels(segment)[-1]
-    sums_fit = top * _LARGEST * (PAGE // SUM_LANES) < 1 << 31
+    # A query is rounded more coarsely so that its sums fit, but with wider keys than these that would show.
+    sums_fit = segment.level_width <= 6 if side == KEYS else top * _LARGEST * (PAGE // SUM_LANES) < 1 << 31
     return top if segment.curve and segment.channels % 4 == 0 and sums_fit else 0
 
 

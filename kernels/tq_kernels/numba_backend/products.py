@@ -71,7 +71,7 @@ def address_of(variant: str) -> int:
 
 
 def product_for(segment: Segment, side: int, queries: int) -> Product:
-    instructions, top_number = instruction_sets.best(), integer_loops.top_number(segment)
+    instructions, top_number = instruction_sets.best(), integer_loops.top_number(segment, side)
     if instructions is None or not top_number:
         loop = float_loops.add_scores if side == KEYS else float_loops.add_weighted
         return Product(address=address_of(variant_of(loop, segment, queries)), top_number=0)
