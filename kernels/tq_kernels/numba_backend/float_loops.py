@@ -51,11 +51,11 @@ def add_scores(loop: Loop) -> None:
     for first in range(0, GROUPS, together):
         places = [(group, query) for group in range(first, first + together) for query in range(loop.queries)]
         sums = {place: cgutils.alloca_once_value(builder, constant(FLOAT, 0.0)) for place in places}
-        for half in range(2):
-            with cgutils.for_range(builder, operands.streams) as stream:
-                channel, level_bits = loop.channel(half, stream.index), loop.level_bits(stream.index)
+        with cgutils.for_range(builder, operands.streams) as stream:
+            level_bits = loop.level_bits(stream.index)
+            for half in range(2):
                 for (group, query), total in sums.items():
-                    factor = loop.splat(builder.load(loop.at(loop.query(query), channel)))
+                    factor = loop.splat(builder.load(loop.at(loop.query(query), loop.channel(half, stream.index))))
                     levels = _levels(loop, *level_bits(half, group))  # LLVM computes them once for all queries
                     builder.store(loop.multiply_add(levels, factor, builder.load(total)), total)
         for (group, query), total in sums.items():
