@@ -6,8 +6,7 @@ IN_CHECKOUT := PYTHONPATH=.:kernels:eval
 PYTEST := pytest -q -n auto --maxprocesses 4 --dist worksteal
 ON_MOCK_GPU := $(IN_VENV) TRITON_INTERPRET=0 $(PYTEST) tests/mock_gpu
 # Without plugins: the newer huggingface_hub registers one that the older lacks.
-ON_OLDEST := $(IN_VENV) PYTHONPATH="$(CURDIR)/$(OLDEST)" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin \
-	tests/hf tests/eval/test_baselines.py tests/eval/test_bench.py
+ON_OLDEST := $(IN_VENV) PYTHONPATH="$(CURDIR)/$(OLDEST)" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin
 
 .PHONY: demo test test-slow test-kernels lint gpu-check gpu-tests gpu-bench has-gpu
 
@@ -17,12 +16,12 @@ demo: .venv/library
 test: .venv/everything $(OLDEST)
 	$(IN_VENV) $(PYTEST) -m "not slow" --ignore tests/mock_gpu
 	$(ON_MOCK_GPU) -m "not slow"
-	$(ON_OLDEST) -m "not slow" --ignore tests/hf/test_processes.py
+	$(ON_OLDEST) -m "not slow" $(patsubst %,tests/hf/test_%.py,enable families generate prefix_cache sliding)
 
 test-slow: .venv/everything $(OLDEST)
 	$(IN_VENV) $(PYTEST) -m slow --ignore tests/mock_gpu
 	$(ON_MOCK_GPU) -m slow
-	$(ON_OLDEST) -k "slow or test_processes"
+	$(ON_OLDEST) tests/hf tests/eval/test_baselines.py tests/eval/test_bench.py
 	.venv/bin/python tests/sweep.py
 
 test-kernels: .venv/everything

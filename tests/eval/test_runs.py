@@ -187,6 +187,7 @@ def test_fidelity_orders_the_methods_and_takes_a_users_own(model_folder, cli, tm
     assert 16 == bits[0] > bits[1] > bits[2] > bits[3]
 
 
+@pytest.mark.slow
 def test_reproduce_runs_on_a_shrunken_llama_3_1(data, tokenizer, cli, tmp_path):
     config = transformers.AutoConfig.from_pretrained(data / "model-configs" / "Llama-3.1-8B-Instruct")
     config.update({"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 500})

@@ -87,6 +87,7 @@ def test_an_enabled_gemma_2_runs_in_another_process(tmp_path):
     assert run_python("-c", script, tmp_path / "model").strip() == "21"
 
 
+@pytest.mark.slow
 def test_spawned_workers_each_get_their_own_prefix(tmp_path):
     script = """
 import torch, torch.multiprocessing, helpers, tq_hf
@@ -170,6 +171,7 @@ print(float(NumbaBackend().unpack(blocks, Codec((Segment(2, 1, curve=1),), 2, Fa
     return run
 
 
+@pytest.mark.slow
 def test_a_kernel_is_compiled_again_when_any_source_file_changes_or_its_own_is_damaged(in_a_copy, tmp_path):
     level, said = in_a_copy()
     assert (level, said.count("compiling its CPU kernels")) == (-0.3125, 1)

@@ -57,7 +57,7 @@ def preparations(monkeypatch):
     ("capability", "dim", "recipe", "max_cache_len"),
     [
         (90, 64, "adaptive", 2000),
-        (80, 80, "adaptive", None),
+        pytest.param(80, 80, "adaptive", None, marks=pytest.mark.slow),
         pytest.param(90, 32, "paper-prod", None, marks=pytest.mark.slow),
     ],
 )
@@ -104,7 +104,8 @@ def test_a_fixed_cache_prepares_its_calls_once_also_as_a_graphs_operators(mock_g
     assert not preparations
 
 
-@pytest.mark.parametrize(("sharing", "kernels"), [(False, 6), (True, 12)])  # a growing cache fits the shared basis
+# With sharing, a growing cache fits the basis, and has kernels of its own.
+@pytest.mark.parametrize(("sharing", "kernels"), [pytest.param(False, 6, marks=pytest.mark.slow), (True, 12)])
 def test_a_server_compiles_before_it_is_ready_and_then_only_launches(mock_gpu, waits, preparations, sharing, kernels):
     gpu, model = mock_gpu(), tiny_model(dtype=torch.bfloat16)
     with enable(model), scenarios.sizing_probe():
