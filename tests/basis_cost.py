@@ -23,7 +23,8 @@ from tq_kernels.store import Count
 
 
 def with_basis(cache, basis):
-    for layer, own in zip(cache.layers, basis, strict=True):
+    for index, own in basis.items():
+        layer = cache.layers[index]
         _, heads, channels = own["order"].shape
         layer.lazy_initialization(*torch.empty(2, 1, heads, 0, channels // 2))
         layer.store.count(Count.FITTED).fill_(1)
