@@ -36,6 +36,10 @@ class Backend(ABC):
         """Of a row. For more, decoding each page once is less work than unpacking it for every few queries."""
         return FEWEST_FUSED_TOKENS
 
+    def pages_to_try(self, store: Store) -> int:
+        """With so many, attention runs the loops that it will run on the tokens which this store has room for."""
+        return 1
+
     @abstractmethod
     def appender(self, store: Store, keys: Tensor, values: Tensor, spans: Spans | None) -> Appender:
         """To copy new tokens, already in the store's dtype, into their rows' tails."""

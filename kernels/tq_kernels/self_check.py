@@ -16,7 +16,7 @@ from .decoded_attention import attend_decoded
 from .format import KEYS, PAGE, VALUES, page_count
 from .once import Once, once
 from .pool import Pool
-from .store import Rows, Store
+from .store import UNLIMITED, Count, Rows, Store
 from .tensors import plain_tensors
 from .torch_backend.backend import TorchBackend
 
@@ -82,7 +82,7 @@ def fuses(backend: Backend, store: Store, query: Tensor, attention: Attention, *
         return False
     mask_dtype = torch.bool if attention.mask is None else attention.mask.dtype
     variant = (query.dtype, mask_dtype, attention.softcap > 0, attention.sink_logits is None, ragged)
-    key = ("attending", _kind(store), store.plan.tiers, variant)
+    key = ("attending", _kind(store), store.plan.tiers, variant, backend.pages_to_try(store))
     failure = _failure(backend, store.device, key, lambda: _try_attending(backend, store, query, attention, ragged))
     if failure is not None:
         backend.unfused_plans.add(store.plan)
@@ -142,14 +142,25 @@ def _try_storing(backend: Backend, like: Store, ragged: bool) -> None:
         require_close("decoding", backend.decode(own, part), held, _TOLERANCE)
 
 
+def _lengthened(store: Store, pages: int) -> Store:
+    """With its first page in so many places, ahead of the others."""
+    for count in (Count.LENGTH, Count.PACKED):
+        store.count(count).add_((pages - 1) * PAGE)
+    table = store.rows.page_table
+    longer = torch.cat([table[:, :1].expand(1, pages - 1), table], dim=1)
+    return Store(store.pool, store.rows._replace(page_table=longer), store.policy._replace(max_length=UNLIMITED))
+
+
 def _try_attending(backend: Backend, like: Store, real_query: Tensor, real_attention: Attention, ragged: bool) -> None:
-    store, spans, query_heads = _filled(backend, like, ragged), _spans(1, like, ragged), real_query.shape[1]
+    pages = backend.pages_to_try(like)
+    store, length = _lengthened(_filled(backend, like, ragged), pages), _TOKENS + (pages - 1) * PAGE
+    spans, query_heads = _spans(1, like, ragged), real_query.shape[1]
     query = _noise(1, query_heads, 1, store.key_dim, like=real_query)
-    attention = Attention(scale=store.key_dim**-0.5, softcap=real_attention.softcap, lengths=(_TOKENS,))
+    attention = Attention(scale=store.key_dim**-0.5, softcap=real_attention.softcap, lengths=(length,))
     if real_attention.mask is not None:
-        mask = torch.ones((1, 1, 1, _TOKENS), dtype=real_attention.mask.dtype, device=store.device)
+        mask = torch.ones((1, 1, 1, length), dtype=real_attention.mask.dtype, device=store.device)
         mask[..., ::3] = 0
-        attention = attention._replace(mask=mask.expand(1, query_heads, 1, _TOKENS))
+        attention = attention._replace(mask=mask.expand(1, query_heads, 1, length))
     if real_attention.sink_logits is not None:
         attention = attention._replace(sink_logits=_noise(query_heads, like=store.rows.stretch))
     output = backend.attender(store, query, attention, spans)(store, query, attention, spans)

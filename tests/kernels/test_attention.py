@@ -5,44 +5,16 @@ from unittest import mock
 import pytest
 import torch
 
-from helpers import TRITON, device_for, exact_attention, feed, llama_config, relative_error
+from attending import TOLERANCE, build, check, one_width
+from helpers import TRITON, device_for, exact_attention, relative_error
+from processors import without_bytes
 from stores import add, backend_named, held, make_store, ragged, uneven
-from tq_hf import TurboQuantCache
-from tq_hf.recipes.adaptive import AdaptiveRecipe
-from tq_hf.recipes.tables import curved_segment
 from tq_kernels import operations
 from tq_kernels.calls import Attention
-from tq_kernels.format import CURVES, TRELLIS_CURVES, Codec
+from tq_kernels.format import CURVES, TRELLIS_CURVES
 from tq_kernels.numba_backend import backend as numba_backend
-from tq_kernels.numba_backend import instruction_sets
-from tq_kernels.once import once
 
 BACKENDS = ["torch", "numba", TRITON]
-TOLERANCE = {"torch": 1e-4, "numba": 1e-4, "triton": 3e-3}  # Triton's dots are fp16
-
-
-def build(
-    backend, dim, length, *, value_dim=None, batch=1, heads=1, dtype=torch.float32, real=None, gain=1.0, **options
-):
-    device = device_for(backend)
-    keys = gain * (torch.randn(batch, heads, length, dim) * torch.rand(dim) * 2 + torch.randn(dim))
-    values = gain * (torch.randn(batch, heads, length, value_dim or dim) * (0.2 + torch.rand(length, 1)) + 0.5)
-    cache = TurboQuantCache(llama_config(dim, heads=heads), **options)
-    mask = None if real is None else real[:, None, None].to(device)
-    feed(cache, keys.to(device, dtype), values.to(device, dtype), mask=mask)
-    assert cache.layers[0].packed > 0
-    return cache.layers[0]
-
-
-def check(backend, layer, query, mask=None, scale=0.11, tolerance=0.0):
-    query = query.to(layer.device)
-    mask = None if mask is None else mask.to(layer.device)
-    four_axes = None if mask is None else mask[(None,) * (4 - mask.dim())]
-    output = operations.attend(backend_named(backend), layer.store, query, Attention(scale, four_axes))
-    assert output.dtype == query.dtype
-    expected = exact_attention(query, layer.keys, layer.values, mask, scale)
-    assert relative_error(output, expected) < TOLERANCE[backend] + tolerance
-    return output
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -59,11 +31,7 @@ def test_every_recipe_and_head_size(backend, recipe, bits, dim, length):
     ("width", "trellis"), [(width, False) for width in CURVES] + [(width, True) for width in TRELLIS_CURVES]
 )
 def test_every_width(backend, width, trellis):
-    class OneWidth(AdaptiveRecipe):
-        def codecs(self, ceilings, key_dim, value_dim):
-            return (Codec((curved_segment(key_dim, width, trellis=trellis),), key_dim, centred=True),) * 2
-
-    layer = build(backend, 16, 200, recipe=OneWidth())
+    layer = build(backend, 16, 200, recipe=one_width(width, trellis=trellis))
     assert [codec.segments[0].width for codec in layer.store.plan.codecs] == [width]
     check(backend, layer, torch.randn(1, 1, 1, 16))
 
@@ -108,60 +76,20 @@ def test_the_whole_range_of_bfloat16(backend, gain):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_long_context_with_several_pages_a_split(backend):
+def test_long_context_with_several_pages_a_split(backend, monkeypatch):
+    without_bytes(monkeypatch)
     check(backend, build(backend, 16, 2500, window=0, sinks=40), 3 * torch.randn(1, 2, 1, 16))
 
 
 @pytest.mark.parametrize(("length", "threads"), [(300, 1), (2500, 5)])
 def test_numba_splits_only_a_long_context_among_threads(length, threads, monkeypatch):
+    without_bytes(monkeypatch)
     layer, run = build("numba", 64, length), mock.Mock(wraps=numba_backend.attend.run)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
     monkeypatch.setattr(torch, "set_num_threads", lambda threads: None)
     monkeypatch.setattr(numba_backend.attend, "run", run)
     check("numba", layer, torch.randn(1, 4, 1, 64), torch.rand(1, length) > 0.3)
     run.assert_called_once_with(mock.ANY, threads)
-
-
-def use_instructions(monkeypatch, instructions):
-    monkeypatch.setattr(instruction_sets, "best", lambda: instructions)
-    monkeypatch.setattr(numba_backend, "_products", once(numba_backend._products.__wrapped__))
-
-
-@pytest.fixture(params=instruction_sets.available(), ids=lambda instructions: instructions.name)
-def each_instruction_set(request, monkeypatch):
-    use_instructions(monkeypatch, request.param)
-
-
-@pytest.mark.parametrize(("bits", "queries"), [(2.5, 1), (4, 4)])
-def test_each_instruction_set_of_this_cpu(each_instruction_set, bits, queries):
-    check("numba", build("numba", 128, 333, bits=bits), torch.randn(1, queries, 1, 128))
-
-
-def test_a_cpu_with_no_known_instruction_set_attends_in_floats(monkeypatch):
-    use_instructions(monkeypatch, None)
-    layer, query = build("numba", 64, 333), torch.randn(1, 3, 1, 64)
-    output = check("numba", layer, query, scale=0.11)
-    assert relative_error(output, exact_attention(query, layer.keys, layer.values, scale=0.11)) < 2e-6
-
-
-@pytest.mark.parametrize("width", [3, 5, 6])
-def test_integer_sums_do_not_overflow_when_every_term_is_at_its_largest(each_instruction_set, width):
-    codec = Codec((curved_segment(256, width),), 256, centred=True)
-
-    class OneWidth(AdaptiveRecipe):
-        def codecs(self, ceilings, key_dim, value_dim):
-            return codec, codec
-
-    layer = build("numba", 256, 128, recipe=OneWidth(window=0, sinks=0))
-    store = layer.store
-    for side in (0, 1):
-        store.pool.block(side).codes.fill_(-1)  # the top level everywhere
-        store.pool.block(side).scales.fill_(1.0)
-    store.pool.block(0).codes[:, ::16] = 0  # but for some keys, so that the scores differ
-    ranked = store.pool.codebook.tables(codec).rotation.sum(0) / store.rows.stretch[0, 0, :256]
-    query = ranked[store.rows.order[0, 0, :256].argsort()]  # folds to equal coords
-    store.pool.block(1).scales[:, :, ::16] = 0.5
-    check("numba", layer, query.view(1, 1, 1, 256), scale=0.01)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -25,6 +25,8 @@ from .views import (
     token_at,
 )
 
+# From so many pages on, a row's products are in bytes where the processor can. With fewer, that would save little time.
+LONG_PAGES = 8
 _read_call = reader(AttendCall)
 
 
@@ -50,7 +52,7 @@ def _attend_share(call: AttendCall, task: Task, split: int) -> None:
     start = (first_page + pages * split // call.splits) * PAGE
     stop = min(counts[PACKED], (first_page + pages * (split + 1) // call.splits) * PAGE)
     if start < stop and pages > 0:
-        attend_pages(call, task, start, stop)
+        attend_pages(call, task, call.long_products if pages >= LONG_PAGES else call.products, start, stop)
 
 
 @helper

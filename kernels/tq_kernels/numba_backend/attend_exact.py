@@ -30,11 +30,13 @@ def _tokens(store: StoreView, task: Task, slot: int, count: int, side: int, spar
 
 
 @inlined
-def _prefetch(store: StoreView, task: Task, slot: int) -> None:
-    """One head's tokens lie too far apart for the processor to guess."""
-    token = exact_at(store, task.row, slot, task.head, 0)
-    for byte in range(0, (store.key_dim + store.value_dim) * store.exact_itemsize, LINE_BYTES):
-        prefetch(token, byte)
+def _prefetch(store: StoreView, task: Task, start: int, stop: int, side: int) -> None:
+    """One head's tokens lie too far apart for the processor to guess, and so evenly that few fit in its caches."""
+    channel, dim = (0, store.key_dim) if side == KEYS else (store.key_dim, store.value_dim)
+    for slot in range(start, stop):
+        token = exact_at(store, task.row, slot, task.head, channel)
+        for byte in range(0, dim * store.exact_itemsize, LINE_BYTES):
+            prefetch(token, byte)
 
 
 @helper
@@ -44,8 +46,7 @@ def attend_exact(call: AttendCall, task: Task, first_slot: int, count: int, posi
     spare = stack_floats(_AT_ONCE * max(store.key_dim, store.value_dim))
     queries = Matrix(task.queries, store.key_dim, lanes, store.key_dim)
     for first in range(0, count, _AT_ONCE):
-        for slot in range(first_slot + first + _AT_ONCE, first_slot + min(count, first + 2 * _AT_ONCE)):
-            _prefetch(store, task, slot)
+        _prefetch(store, task, first_slot + first + _AT_ONCE, first_slot + min(count, first + 2 * _AT_ONCE), KEYS)
         keys = _tokens(store, task, first_slot + first, min(_AT_ONCE, count - first), KEYS, spare)
         dot_rows(Matrix(offset(task.scores, first), PAGE, lanes, keys.rows), queries, keys)
     are_sinks = first_slot < store.sink_slots
@@ -56,5 +57,6 @@ def attend_exact(call: AttendCall, task: Task, first_slot: int, count: int, posi
     weigh(task, store.value_dim, count)
     sums = Matrix(task.sums, store.value_dim, lanes, store.value_dim)
     for first in range(0, count, _AT_ONCE):
+        _prefetch(store, task, first_slot + first + _AT_ONCE, first_slot + min(count, first + 2 * _AT_ONCE), VALUES)
         values = _tokens(store, task, first_slot + first, min(_AT_ONCE, count - first), VALUES, spare)
         add_product(sums, Matrix(offset(task.scores, first), PAGE, lanes, values.rows), values)

@@ -5,10 +5,11 @@ from numba import float32
 from ..format import KEYS, LANES, PAGE, VALUES
 from ..plan import Entry
 from . import simd
-from .integer_loops import round_query
+from .lanes import as_float_bits, floats, load, store, where
 from .loops import SUM_LANES, Operands
 from .matrices import Matrix, add_product, dot_rows
-from .memory import Floats, Words, as_bytes, as_words, offset, reader, stack_floats
+from .memory import Bytes, Floats, Words, as_bytes, as_words, offset, reader, stack_floats
+from .numbers import round_query
 from .products import Product, run_product
 from .runtime import helper, inlined
 from .scales import read_scales
@@ -20,7 +21,6 @@ from .views import (
     add_scaled,
     fill,
     floats_at,
-    from_bfloat16,
     page_id,
     read_entry,
 )
@@ -36,9 +36,9 @@ def _rotation(store: StoreView, entry: Entry, dim: int) -> Matrix:
 
 
 @helper
-def _fold(call: AttendCall, task: Task, folded: Floats) -> None:
+def _fold(store: StoreView, task: Task, products: Bytes, folded: Floats) -> None:
     """Fill in each segment's [lanes, channels], whose product with a key's coords is the queries' with the key."""
-    store, dim, lanes = call.store, call.store.key_dim, task.lanes
+    dim, lanes = store.key_dim, task.lanes
     entries = (2 * task.head + KEYS) * store.most_segments
     basis = (task.row * store.heads + task.head) * (dim + store.value_dim)
     ranked, coords = task.spare, stack_floats(lanes * dim)
@@ -49,11 +49,11 @@ def _fold(call: AttendCall, task: Task, folded: Floats) -> None:
     for segment in range(read_entry(store.entries, entries).segments):
         entry = read_entry(store.entries, entries + segment)
         rotation, given = _rotation(store, entry, dim), offset(folded, entry.first_coord * lanes)
-        top_number, channels = _read_product(call.products, entries + segment).top_number, rotation.rows
-        target = Matrix(coords if top_number else given, channels, lanes, channels)
+        rounding, channels = _read_product(products, entries + segment).rounding, rotation.rows
+        target = Matrix(coords if rounding.per_word else given, channels, lanes, channels)
         dot_rows(target, Matrix(offset(ranked, entry.first_rank), dim, lanes, rotation.columns), rotation)
-        for lane in range(lanes if top_number else 0):
-            round_query(offset(coords, lane * channels), channels, top_number, offset(given, lane * channels))
+        for lane in range(lanes if rounding.per_word else 0):
+            round_query(offset(coords, lane * channels), channels, rounding, offset(given, lane * channels))
 
 
 @helper
@@ -80,7 +80,9 @@ def _unfold(store: StoreView, task: Task) -> None:
 
 
 @inlined
-def _run_products(call: AttendCall, task: Task, page: Words, next_page: Words, side: int, folded: Floats) -> None:
+def _run_products(
+    call: AttendCall, task: Task, products: Bytes, page: Words, next_page: Words, side: int, folded: Floats
+) -> None:
     entries = (2 * task.head + side) * call.store.most_segments
     for segment in range(read_entry(call.store.entries, entries).segments):
         entry = read_entry(call.store.entries, entries + segment)
@@ -94,7 +96,7 @@ def _run_products(call: AttendCall, task: Task, page: Words, next_page: Words, s
             given=offset(folded, coord) if side == KEYS else task.scores,
             result=task.scores if side == KEYS else offset(task.coded, coord * SUM_LANES),
         )
-        run_product(_read_product(call.products, entries + segment).address, operands)
+        run_product(_read_product(products, entries + segment).address, operands)
 
 
 @inlined
@@ -104,16 +106,24 @@ def _prefetch_scales_and_mean(page: Words, block: Entry, means: int) -> None:
         simd.prefetch(page, word)
 
 
+@inlined
+def _start_scores(task: Task, mean_scores: Floats, first_scales: Words) -> None:
+    for slot in range(0, PAGE, LANES):
+        start = where(as_float_bits(load(first_scales, slot) << 16) < 0, UNSEEN, floats(0.0))
+        for lane in range(task.lanes):
+            store(task.scores, lane * PAGE + slot, start + mean_scores[lane])
+
+
 @helper
-def attend_pages(call: AttendCall, task: Task, start: int, stop: int) -> None:
+def attend_pages(call: AttendCall, task: Task, products: Bytes, start: int, stop: int) -> None:
     store = call.store
     keys = read_entry(store.entries, (2 * task.head + KEYS) * store.most_segments)
     values = read_entry(store.entries, (2 * task.head + VALUES) * store.most_segments)
     key_means, value_means = store.key_dim * keys.centred, store.value_dim * values.centred
     lanes = task.lanes
     folded, mean_scores = stack_floats(2 * store.key_dim * lanes), stack_floats(lanes)
-    queries = Matrix(task.queries, store.key_dim, lanes, store.key_dim)
-    _fold(call, task, folded)
+    queries = Matrix(task.queries, store.key_dim, lanes, key_means)
+    _fold(store, task, products, folded)
     next_page = offset(store.pages, page_id(store, task.row, start) * store.page_stride)
     for position in range(start, stop, PAGE):
         page = next_page
@@ -121,16 +131,12 @@ def attend_pages(call: AttendCall, task: Task, start: int, stop: int) -> None:
         _prefetch_scales_and_mean(next_page, keys, key_means)
         _prefetch_scales_and_mean(next_page, values, value_means)
         mean = floats_at(as_bytes(offset(page, keys.mean)), BFLOAT16, key_means, task.spare)
-        dot_rows(Matrix(mean_scores, 1, lanes, 1), queries, Matrix(mean, 0, 1, key_means))
-        first_scales = read_scales(keys, page, as_words(task.spare))
-        for lane in range(lanes):
-            shared = mean_scores[lane]
-            for slot in range(PAGE):
-                task.scores[lane * PAGE + slot] = UNSEEN if from_bfloat16(first_scales[slot]) < 0 else shared
-        _run_products(call, task, page, next_page, KEYS, folded)
+        dot_rows(Matrix(mean_scores, 0, 1, lanes), Matrix(mean, 0, 1, key_means), queries)
+        _start_scores(task, mean_scores, read_scales(keys, page, as_words(task.spare)))
+        _run_products(call, task, products, page, next_page, KEYS, folded)
         restrict(call, task, 0, position, min(PAGE, stop - position))
         weigh(task, store.value_dim, min(PAGE, stop - position))
-        _run_products(call, task, page, next_page, VALUES, folded)
+        _run_products(call, task, products, page, next_page, VALUES, folded)
         mean = floats_at(as_bytes(offset(page, values.mean)), BFLOAT16, value_means, task.spare)
         for lane in range(task.lanes):
             add_scaled(offset(task.sums, lane * store.value_dim), task.masses[lane], mean, value_means)

@@ -1,8 +1,5 @@
-import ctypes
-import itertools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +7,6 @@ from torch import Tensor
 from ..backend import Appender, Attender, Backend, Packer
 from ..calls import Attention, Observed, Part, Spans
 from ..format import KEYS, LANES, PAGE, VALUES, Codec, Segment, divide_up, page_count
-from ..once import once
 from ..plan import Plan
 from ..pool import Blocks, Pool
 from ..store import Store
@@ -18,9 +14,9 @@ from ..tensors import largest_finite
 from ..torch_backend.decode import decode
 from . import codes, float_loops, instruction_sets, integer_loops, products
 from .append import AppendCall, append
-from .attend import attend
+from .attend import LONG_PAGES, attend
 from .loops import MOST_QUERIES
-from .memory import slots_of, to_bytes, to_slots
+from .memory import slots_of, to_slots
 from .pack import PackCall, pack
 from .softmax import AttendCall
 from .views import batch_view, store_view, tensor_view
@@ -37,33 +33,25 @@ def _shares(tasks: int, pages: int, threads: int) -> int:
     return 1 if tasks >= 8 * threads else min(threads // math.gcd(threads, tasks), 1 + pages // 2)
 
 
-@once
-def _products(plan: Plan, queries: int) -> Any:
-    """A Product for each of the plan's entries."""
-    records = b""
-    for block, index in itertools.product(range(len(plan.blocks)), range(plan.most_segments)):
-        segments = plan.codec(block).segments
-        records += to_bytes(products.product_for(segments[min(index, len(segments) - 1)], block % 2, queries))
-    return ctypes.create_string_buffer(records)
-
-
 def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
 class NumbaBackend(Backend):
     name = "numba"
-    _has_integer_loops = instruction_sets.best() is not None
 
     def most_fused_tokens(self, plan: Plan) -> int:
         """The integer loops do the products quicker than SDPA does, so only a turn's own, exact tokens set a limit."""
-        is_integer = self._has_integer_loops and all(
-            integer_loops.top_number(segment, side)
+        is_integer = all(
+            products.instructions_for(segment, side, in_bytes=False)
             for side in (KEYS, VALUES)
             for codec in plan.head_codecs(side)
             for segment in codec.segments
         )
         return 1024 if is_integer else super().most_fused_tokens(plan)
+
+    def pages_to_try(self, store: Store) -> int:
+        return LONG_PAGES if store.table_width + store.tail_slots // PAGE >= LONG_PAGES else 1
 
     def appender(self, store: Store, keys: Tensor, values: Tensor, spans: Spans | None) -> Appender:
         tokens = keys.shape[2]
@@ -144,7 +132,8 @@ class NumbaBackend(Backend):
             softcap=attention.softcap,
             sink_logits=0,
             limit=largest_finite(query.dtype),
-            products=ctypes.addressof(_products(store.plan, lanes)),
+            products=products.table_address(store.plan, lanes, in_bytes=False),
+            long_products=products.table_address(store.plan, lanes, in_bytes=store.table_width >= LONG_PAGES),
             lanes=lanes,
             query_blocks=query_blocks,
             splits=splits,
@@ -176,7 +165,7 @@ class NumbaBackend(Backend):
         return decode(self.unpack, store, part)
 
     def busiest_loop(self) -> tuple[Callable[[], None], int] | None:
-        if (instructions := instruction_sets.best()) is None:
+        if (instructions := next(iter(instruction_sets.available()), None)) is None:
             return None
         steps, blocks, sums = 256, 1 << 15, instructions.accumulators * 3 // 4  # its factors need registers too
         variant = products.variant_of(integer_loops.only_products, Segment(0, 1), sums, instructions.name)
@@ -188,7 +177,7 @@ class NumbaBackend(Backend):
             call = codes.ProductCall(**unused | own | {"product": products.address_of(variant), "blocks": blocks})
             codes.products.run(to_slots(call), torch.get_num_threads())
 
-        return run, blocks * words.numel() * sums
+        return run, blocks * words.numel() * instructions.per_word * sums
 
     def unpack(self, blocks: Blocks, codec: Codec, levels: Tensor) -> Tensor:
         coords = levels.new_empty((len(blocks.codes), codec.coords, PAGE))

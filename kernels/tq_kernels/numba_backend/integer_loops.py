@@ -1,96 +1,55 @@
-"""Attention's inner loops in 16-bit integers, for every instruction set that has a row in `instruction_sets`.
-
-Levels on the curve are whole multiples of one small unit, so they stay exact. Queries and weights are rounded to
-15 bits, which moves a result a thousand times less than quantizing the cache did.
-"""
+"""Attention's inner loops in integers, for every instruction set that has a row in `instruction_sets`."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from numba import float32, int16
-
-from ..format import GROUPS, KEYS, LANES, PAGE, Segment
-from .instruction_sets import InstructionSet
-from .loops import SUM_LANES, Loop
-from .memory import Floats, as_words, offset
+from ..format import GROUPS, KEYS, LANES, PAGE, VALUES
+from .loops import Loop
+from .numbers import LARGEST_LANE_WEIGHT, LARGEST_WORD, TINY, scheme_of
 from .private import cgutils
-from .runtime import helper
-from .simd import FLOAT, INT16, INT32, INT64, constant, vector
+from .simd import FLOAT, INT8, INT16, INT32, INT64, constant, vector
 
-_LARGEST = (1 << 15) - 1
-_TINY = 1e-33  # keeps _LARGEST over a peak finite
 _PAIR_WORDS = 2 * LANES  # of two neighbouring streams, which is a cache line
 
 
-class _Scheme(NamedTuple):
-    """A level is unit · (number - middle)."""
-
-    unit: float
-    middle: float
-    table: list[int]  # the number of each code, if one instruction can look it up
-
-
-def _whole_levels(segment: Segment) -> list[int]:
-    odd = range(1 - (1 << segment.level_width), 1 << segment.level_width, 2)
-    return [k * ((2 << segment.curve) + abs(k)) for k in odd]
-
-
-def _scheme(segment: Segment, instructions: InstructionSet) -> _Scheme:
-    levels, unit = _whole_levels(segment), 0.25 ** (segment.curve + 1)
-    top = levels[-1]
-    if len(levels) > instructions.table_size or (instructions.table_has_bytes and top > 255):
-        return _Scheme(unit=unit, middle=0, table=[])
-    if instructions.table_has_bytes:
-        return _Scheme(unit=2 * unit, middle=top / 2, table=[(level + top) // 2 for level in levels])
-    return _Scheme(unit=unit, middle=0, table=levels)
+def _as_bytes(loop: Loop, low: tuple[Any, int], high: tuple[Any, int]) -> Any:
+    """Two codes of each word, at the bottom of its two bytes."""
+    builder, (low_words, low_shift), (high_words, high_shift) = loop.builder, low, high
+    if low_words is high_words and loop.instructions.bytes_of:
+        return loop.instructions.bytes_of(loop, low_words, (low_shift, high_shift))
+    # Whole bytes are merged first where that can be, since the codes in one byte then share the merge.
+    last_shift = low_shift % 8 if low_shift % 8 + loop.segment.level_width <= 8 else 0
+    kind = vector(INT8, 2 * low_words.type.count)
+    moved = loop.shifted(low_words, low_shift - last_shift), loop.shifted(high_words, high_shift - last_shift - 8)
+    first, second = (builder.bitcast(words, kind) for words in moved)
+    merged = loop.shuffle(first, [byte + byte % 2 * kind.count for byte in range(kind.count)], second)
+    return builder.bitcast(loop.shifted(builder.bitcast(merged, low_words.type), last_shift), kind)
 
 
-def top_number(segment: Segment, side: int) -> int:
-    """The largest integer that stands for a level, or 0 if these loops cannot take the segment."""
-    top = _whole_levels(segment)[-1]
-    # A query is rounded more coarsely so that its sums fit, but with wider keys than these that would show.
-    sums_fit = segment.level_width <= 6 if side == KEYS else top * _LARGEST * (PAGE // SUM_LANES) < 1 << 31
-    return top if segment.curve and segment.channels % 4 == 0 and sums_fit else 0
-
-
-def _numbers(loop: Loop, words: Any, shift: int) -> Any:
-    """Of the codes that start at bit `shift` of these words."""
+def _numbers(loop: Loop, side: int, codes: Sequence[tuple[Any, int]]) -> Any:
+    """Of as many codes as a word has numbers. Each is given as words, and the bit at which it starts in them."""
     builder, segment, code_mask = loop.builder, loop.segment, (1 << loop.segment.level_width) - 1
+    words, shift = codes[0]
 
     def each(value: int) -> Any:
         return constant(INT16, value, words.type.count)
 
-    if table := _scheme(segment, loop.instructions).table:
-        return loop.instructions.look_up(loop, table, builder.lshr(words, each(shift)))
-    moved = builder.lshr(words, each(shift - 1)) if shift else builder.add(words, words)
-    odd = builder.sub(builder.and_(moved, each(2 * code_mask)), each(code_mask))
+    if table := scheme_of(segment, side, loop.instructions).table:
+        indices = loop.shifted(words, shift) if len(codes) == 1 else _as_bytes(loop, *codes)
+        return loop.instructions.look_up(loop, table, indices)
+    odd = builder.sub(builder.and_(loop.shifted(words, shift - 1), each(2 * code_mask)), each(code_mask))
     size = builder.select(builder.icmp_signed("<", odd, each(0)), builder.sub(each(0), odd), odd)
     return builder.mul(odd, builder.add(size, each(2 << segment.curve)))
 
 
-@helper
-def round_query(coords: Floats, channels: int, top: int, given: Floats) -> None:
-    """Write one query as `add_scores` is given it: its unit, the sum of its numbers, and then those as int16."""
-    peak, sizes, total = float32(_TINY), float32(0.0), float32(0.0)
-    for channel in range(channels):
-        peak = max(peak, abs(coords[channel]))
-        sizes += abs(coords[channel])
-    unit = max(peak / float32(_LARGEST), sizes * float32(top / 2e9))  # no sum may pass 2^31
-    numbers = as_words(offset(given, 2))
-    for channel in range(channels):
-        scaled = coords[channel] / unit
-        rounded = int16(scaled + (float32(0.5) if scaled > 0 else float32(-0.5))) if abs(scaled) < 1 << 15 else int16(0)
-        numbers[channel] = rounded
-        total += float32(rounded)
-    given[0], given[1] = unit + float32(0.0) * sizes, total  # a NaN in the query lives on in its unit
-
-
-def _prefetch_pair(loop: Loop, pair: Any, words: Sequence[int]) -> None:
-    """A share of the next block, so that it arrives evenly while this one is worked on."""
-    for word in words:
-        line = loop.builder.add(loop.times(pair, loop.segment.width), INT64(word))
-        loop.prefetch(loop.operands.next_codes, loop.times(line, _PAIR_WORDS))
+def _prefetch_pair(loop: Loop, pair: Any, words: range) -> None:
+    """A share of these words of the next block, so that it arrives evenly and in order while this one is worked on."""
+    first = loop.times(loop.operands.streams, words.start * LANES)
+    share = loop.at(loop.at(loop.operands.next_codes, first), loop.times(pair, len(words) * _PAIR_WORDS))
+    for line in range(len(words)):
+        loop.prefetch(share, line * _PAIR_WORDS)
 
 
 def _score_sums(loop: Loop, groups: range, tokens: Sequence[int], prefetched: range) -> dict[tuple[int, int], Any]:
@@ -103,50 +62,62 @@ def _score_sums(loop: Loop, groups: range, tokens: Sequence[int], prefetched: ra
     with cgutils.for_range(builder, stream_pairs) as pair:
         _prefetch_pair(loop, pair.index, prefetched)
         level_bits = loop.level_bits(loop.times(pair.index, 2), _PAIR_WORDS, order)
-        for half in range(2):
-            numbers = {group: _numbers(loop, *level_bits(half, group)) for group in groups}
-            channel_pair = builder.add(loop.times(stream_pairs, half), pair.index)
+        for first in range(0, 2, instructions.per_word):
+            halves = range(first, first + instructions.per_word)
+            numbers = {group: _numbers(loop, KEYS, [level_bits(half, group) for half in halves]) for group in groups}
+            place = builder.add(loop.times(stream_pairs, first), pair.index)
             for (group, query), total in sums.items():
-                both = loop.load(loop.at(loop.query(query), channel_pair), 2, INT32)
-                factors = builder.bitcast(loop.splat(both, len(tokens)), numbers[group].type)
-                builder.store(instructions.add_products(loop, builder.load(total), numbers[group], factors), total)
+                of_channels = loop.load(loop.at(loop.query(query), place), 2, INT32)
+                factors = builder.bitcast(loop.splat(of_channels, len(tokens)), numbers[group].type)
+                builder.store(instructions.add_products(loop, builder.load(total), [(numbers[group], factors)]), total)
     return {place: instructions.pair_sums(loop, builder.load(total)) for place, total in sums.items()}
 
 
 def add_scores(loop: Loop) -> None:
     """result [queries, PAGE] += the products of the coords with the queries that `round_query` has written."""
     builder, operands, instructions = loop.builder, loop.operands, loop.instructions
-    scheme, token_sets = _scheme(loop.segment, instructions), instructions.token_sets
+    token_sets = instructions.token_sets
     in_order = [[token for tokens in token_sets for token in tokens].index(token) for token in range(LANES)]
     together = min(GROUPS, instructions.accumulators >> (loop.queries - 1).bit_length())
     passes = GROUPS // together * len(token_sets)
-    shares = (range(first, loop.segment.width, passes) for first in range(passes))
+    shares = itertools.starmap(
+        range, itertools.pairwise(loop.segment.width * nth // passes for nth in range(passes + 1))
+    )
     for first in range(0, GROUPS, together):
         parts = [_score_sums(loop, range(first, first + together), tokens, next(shares)) for tokens in token_sets]
+        # All are read before any score is written, or LLVM would read them again after each.
+        scales = {group: loop.scales(group) for group in range(first, first + together)}
+        units, starts = (
+            [loop.splat(loop.load(loop.query(query), field, FLOAT)) for query in range(loop.queries)]
+            for field in range(2)
+        )
         for group, query in parts[0]:
             sums = loop.shuffle(parts[0][group, query], in_order, parts[-1][group, query])
-            products = builder.sitofp(sums, vector(FLOAT))
-            if scheme.middle:
-                excess = builder.fmul(loop.load(loop.query(query), 1, FLOAT), FLOAT(scheme.middle))
-                products = builder.fsub(products, loop.splat(excess))
-            unit = builder.fmul(loop.load(loop.query(query), 0, FLOAT), FLOAT(scheme.unit))
+            products = loop.multiply_add(builder.sitofp(sums, vector(FLOAT)), units[query], starts[query])
             slot = query * PAGE + group * LANES
             before = loop.load(operands.result, slot, vector(FLOAT))
-            scores = loop.multiply_add(builder.fmul(products, loop.splat(unit)), loop.scales(group), before)
-            loop.store(operands.result, slot, scores)
+            loop.store(operands.result, slot, loop.multiply_add(products, scales[group], before))
 
 
 class _Weights(NamedTuple):
     """One query's weights of a page, with the values' scales."""
 
-    rounded: list[Any]  # of each group, once for each stream that the loop takes at a time
+    rounded: list[Any]  # of each set of groups, once for each stream that the loop takes at a time
     unit: Any
     start: Any  # the sums that cancel the scheme's middle
 
 
+def _group_sets(loop: Loop) -> list[range]:
+    """The groups whose numbers share a word. As far as can be, their codes do too."""
+    per_word = loop.instructions.per_word
+    if loop.segment.trellis:
+        return [range(first, GROUPS, GROUPS // per_word) for first in range(GROUPS // per_word)]
+    return [range(first, first + per_word) for first in range(0, GROUPS, per_word)]
+
+
 def _round_weights(loop: Loop, query: int) -> _Weights:
     builder, instructions = loop.builder, loop.instructions
-    scheme, words = _scheme(loop.segment, instructions), instructions.words
+    scheme, words = scheme_of(loop.segment, VALUES, instructions), instructions.words
     scaled = [
         builder.fmul(loop.load(loop.operands.given, query * PAGE + group * LANES, vector(FLOAT)), loop.scales(group))
         for group in range(GROUPS)
@@ -155,16 +126,23 @@ def _round_weights(loop: Loop, query: int) -> _Weights:
     def larger(left: Any, right: Any) -> Any:  # by their bits: none is negative, and a NaN wins
         return builder.select(builder.icmp_unsigned(">", left, right), left, right)
 
-    bits = [builder.bitcast(weights, vector(INT32)) for weights in (constant(FLOAT, _TINY), *scaled)]
+    if instructions.per_word == 1:
+        bounded, largest = scaled, LARGEST_WORD
+    else:
+        bounded, largest = [functools.reduce(builder.fadd, scaled)], LARGEST_LANE_WEIGHT
+    bits = [builder.bitcast(weights, vector(INT32)) for weights in (constant(FLOAT, TINY), *bounded)]
     peak = builder.bitcast(loop.reduce(larger, functools.reduce(larger, bits)), FLOAT)
-    gain, excess, rounded = loop.splat(builder.fdiv(FLOAT(_LARGEST), peak)), instructions.no_sums(), []
-    for weights in scaled:
+    gain, excess, rounded = loop.splat(builder.fdiv(FLOAT(largest), peak)), instructions.no_sums(), []
+    for groups in _group_sets(loop):
         # Adding 2^23 rounds to a whole number, and leaves it in the low bits.
-        whole = builder.bitcast(loop.multiply_add(weights, gain, constant(FLOAT, 2.0**23)), vector(INT32))
-        rounded.append(loop.shuffle(builder.trunc(whole, vector(INT16)), [lane % LANES for lane in range(words)]))
+        sums = (loop.multiply_add(scaled[group], gain, constant(FLOAT, 2.0**23)) for group in groups)
+        whole, *high = (builder.bitcast(own, vector(INT16, 2 * LANES)) for own in sums)
+        if high:
+            whole = builder.or_(whole, loop.shifted(high[0], -8))
+        rounded.append(loop.shuffle(whole, [word % LANES * 2 for word in range(words)]))
         if scheme.middle:
-            excess = instructions.add_products(loop, excess, rounded[-1], constant(INT16, -int(2 * scheme.middle)))
-    unit = loop.splat(builder.fmul(peak, FLOAT(scheme.unit / _LARGEST)), words // 2)
+            excess = instructions.add_products(loop, excess, [(rounded[-1], constant(INT16, -int(2 * scheme.middle)))])
+    unit = loop.splat(builder.fmul(peak, FLOAT(scheme.unit / largest)), words // 2)
     return _Weights(rounded=rounded, unit=unit, start=builder.ashr(excess, constant(INT32, 1, instructions.sum_lanes)))
 
 
@@ -178,22 +156,14 @@ def add_weighted(loop: Loop) -> None:
         for member in range(0, 2, instructions.words // LANES):
             stream = builder.add(loop.times(pair.index, 2), INT64(member))
             level_bits = loop.level_bits(stream, instructions.words)
-            sums = {(half, query): own.start for half in range(2) for query, own in enumerate(weights)}
-            halves_at_once = 2 if 4 * loop.queries <= instructions.accumulators else 1
-            for first in range(0, 2, halves_at_once):
-                halves = range(first, first + halves_at_once)
-                for group, half in ((group, half) for group in range(GROUPS) for half in halves):
-                    numbers = _numbers(loop, *level_bits(half, group))
-                    for query, own in enumerate(weights):
-                        sums[half, query] = instructions.add_products(
-                            loop, sums[half, query], numbers, own.rounded[group]
-                        )
-                for half, query in ((half, query) for half in halves for query in range(loop.queries)):
+            for half in range(2):
+                codes = ([level_bits(half, group) for group in groups] for groups in _group_sets(loop))
+                numbers = [_numbers(loop, VALUES, own) for own in codes]
+                for query, own in enumerate(weights):
+                    sums = instructions.add_products(loop, own.start, list(zip(own.rounded, numbers, strict=True)))
+                    products = builder.sitofp(instructions.pair_sums(loop, sums), floats)
                     result = loop.sums(loop.channel(half, stream), query)
-                    products = builder.sitofp(instructions.pair_sums(loop, sums[half, query]), floats)
-                    loop.store(
-                        result, 0, loop.multiply_add(products, weights[query].unit, loop.load(result, 0, floats))
-                    )
+                    loop.store(result, 0, loop.multiply_add(products, own.unit, loop.load(result, 0, floats)))
 
 
 def only_products(loop: Loop) -> None:
@@ -205,5 +175,5 @@ def only_products(loop: Loop) -> None:
     with cgutils.for_range(builder, operands.streams) as step:
         words = loop.load(operands.codes, loop.times(step.index, instructions.words), kind)
         for total, factor in zip(sums, factors, strict=True):
-            builder.store(instructions.add_products(loop, builder.load(total), words, factor), total)
+            builder.store(instructions.add_products(loop, builder.load(total), [(words, factor)]), total)
     loop.store(operands.result, 0, functools.reduce(builder.xor, map(builder.load, sums)))

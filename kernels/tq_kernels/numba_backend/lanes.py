@@ -133,12 +133,27 @@ floats = operation(_FLOATS, types.float32)(lambda builder, value: Emitter(builde
 ints = operation(_INTS, types.int32)(lambda builder, value: Emitter(builder).splat(value))
 to_floats = operation(_FLOATS, _INTS)(lambda builder, lanes: builder.sitofp(lanes, vector(FLOAT)))
 to_ints = operation(_INTS, _FLOATS)(lambda builder, lanes: builder.fptosi(lanes, vector(INT32)))
-total = operation(types.float32, _FLOATS)(lambda builder, lanes: Emitter(builder).reduce(builder.fadd, lanes))
+as_float_bits = operation(_FLOATS, _INTS)(lambda builder, lanes: builder.bitcast(lanes, vector(FLOAT)))
 # Where either is NaN, these give the second.
 larger = operation(_FLOATS, _FLOATS, _FLOATS)(lambda builder, left, right: Emitter(builder).larger(left, right))
 smaller = operation(_FLOATS, _FLOATS, _FLOATS)(
     lambda builder, left, right: builder.select(builder.fcmp_ordered("<", left, right), left, right)
 )
+
+
+@operation(LanesType(types.float32, 4), types.UniTuple(_FLOATS, 4))
+def four_totals(builder: Any, four: Any) -> Any:
+    """The sum of each one's lanes."""
+    emit = Emitter(builder)
+    evens = [first + lane for first in range(0, LANES, 4) for lane in (0, 2, LANES, LANES + 2)]
+
+    def paired(left: Any, right: Any) -> Any:
+        """In each four lanes, the sums of left's two pairs and of right's."""
+        return builder.fadd(emit.shuffle(left, evens, right), emit.shuffle(left, [lane + 1 for lane in evens], right))
+
+    a, b, c, d = (builder.extract_value(four, index) for index in range(4))
+    sums = paired(paired(a, b), paired(c, d))
+    return builder.fadd(*emit.halves(builder.fadd(*emit.halves(sums))))
 
 
 @operation(_INTS, types.int32)

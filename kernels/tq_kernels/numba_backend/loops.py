@@ -38,6 +38,10 @@ class Loop(Emitter):
     def times(self, index: Any, factor: int) -> Any:
         return self.builder.mul(index, INT64(factor))
 
+    def shifted(self, words: Any, down: int) -> Any:
+        shift = self.builder.lshr if down >= 0 else self.builder.shl
+        return shift(words, constant(INT16, abs(down), words.type.count))
+
     def channel(self, half: int, stream: Any) -> Any:
         return self.builder.add(self.times(self.operands.streams, half), stream)
 
@@ -112,7 +116,6 @@ class Loop(Emitter):
             words, shift = nibbles[code % 2][code // 2 % 2], code // 4 * 4
             if self.segment.level_width <= 4:
                 return words, shift
-            fifth = builder.lshr(bits[4], each(code - 4)) if code >= 4 else builder.shl(bits[4], each(4 - code))
-            return merged(builder.lshr(words, each(shift)), fifth, 0xF), 0
+            return merged(self.shifted(words, shift), self.shifted(bits[4], code - 4), 0xF), 0
 
         return level_bits

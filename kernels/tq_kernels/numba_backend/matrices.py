@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from ..format import LANES
 from .instruction_sets import tile_columns
-from .lanes import floats, load, loader, store, total
-from .memory import Floats, offset
+from .lanes import floats, four_totals, load, loader, store
+from .memory import Floats, offset, stack_floats
 from .runtime import helper, inlined
 
 _WIDE = tile_columns()
@@ -69,25 +69,33 @@ def add_product(target: Matrix, left: Matrix, right: Matrix) -> None:
         _add_pairs(target, left, right, first_row, column)
 
 
+@inlined
+def _dot_four_rows(target: Floats, row: Floats, right: Matrix, first: int) -> None:
+    a, b, c, d = _four_rows(right, first)
+    whole = right.columns // LANES * LANES
+    sum_a = sum_b = sum_c = sum_d = floats(0.0)
+    for column in range(0, whole, LANES):
+        part = load(row, column)
+        sum_a += part * load(a, column)
+        sum_b += part * load(b, column)
+        sum_c += part * load(c, column)
+        sum_d += part * load(d, column)
+    store(target, 0, four_totals((sum_a, sum_b, sum_c, sum_d)))
+    for column in range(whole, right.columns):
+        target[0] += row[column] * a[column]
+        target[1] += row[column] * b[column]
+        target[2] += row[column] * c[column]
+        target[3] += row[column] * d[column]
+
+
 @helper
 def dot_rows(target: Matrix, left: Matrix, right: Matrix) -> None:
-    """target = left @ right.T, for up to four rows on the left."""
-    a, b, c, d = _four_rows(left, 0)
-    to_a, to_b, to_c, to_d = _four_rows(target, 0)
-    whole = right.columns // LANES * LANES
-    for number in range(right.rows):
-        row = offset(right.data, number * right.stride)
-        sum_a = sum_b = sum_c = sum_d = floats(0.0)
-        for column in range(0, whole, LANES):
-            part = load(row, column)
-            sum_a += part * load(a, column)
-            sum_b += part * load(b, column)
-            sum_c += part * load(c, column)
-            sum_d += part * load(d, column)
-        dot_a, dot_b, dot_c, dot_d = total(sum_a), total(sum_b), total(sum_c), total(sum_d)
-        for column in range(whole, right.columns):
-            dot_a += row[column] * a[column]
-            dot_b += row[column] * b[column]
-            dot_c += row[column] * c[column]
-            dot_d += row[column] * d[column]
-        to_a[number], to_b[number], to_c[number], to_d[number] = dot_a, dot_b, dot_c, dot_d
+    """target = left @ right.T"""
+    last_four = stack_floats(4)
+    for first in range(0, right.rows, 4):
+        are_four = first + 4 <= right.rows
+        for number in range(left.rows):
+            dots = offset(target.data, number * target.stride + first)
+            _dot_four_rows(dots if are_four else last_four, offset(left.data, number * left.stride), right, first)
+            for index in range(0 if are_four else right.rows - first):
+                dots[index] = last_four[index]

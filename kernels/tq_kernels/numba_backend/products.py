@@ -1,6 +1,8 @@
 """Choosing and compiling the inner loops. Kernels reach them through their addresses."""
 
+import ctypes
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,12 +11,16 @@ from llvmlite import ir
 from numba import types
 
 from ..format import KEYS, Segment
-from ..once import once
+from ..once import Once, once
+from ..plan import Plan
 from . import float_loops, instruction_sets, integer_loops
+from .instruction_sets import InstructionSet
 from .loops import Loop, Operands
-from .memory import numba_type, operation
+from .memory import numba_type, operation, to_bytes
+from .numbers import UNROUNDED, Rounding, can_take, rounding_of
 from .private import cgutils
 from .runtime import compile_cached
+from .simd import LINE_BYTES
 
 _LOOPS: dict[str, Callable[[Loop], None]] = {
     "float_scores": float_loops.add_scores,
@@ -26,13 +32,14 @@ _LOOPS: dict[str, Callable[[Loop], None]] = {
 }
 _NAMES = {loop: name for name, loop in _LOOPS.items()}
 _OPERANDS = numba_type(Operands)
+_tables = Once()
 
 
 class Product(NamedTuple):
     """Attention's inner loop for one segment."""
 
     address: int
-    top_number: int  # 0 for a loop in floats
+    rounding: Rounding
 
 
 def emit_loop(builder: Any, pointer: Any, variant: str) -> None:
@@ -40,6 +47,7 @@ def emit_loop(builder: Any, pointer: Any, variant: str) -> None:
     name, instructions, width, curve, trellis, queries = variant.split("-")
     operands = Operands(*cgutils.unpack_tuple(builder, builder.load(pointer)))
     segment = Segment(channels=0, width=int(width), curve=int(curve), trellis=bool(int(trellis)))
+    builder.function.attributes.alignstack = LINE_BYTES  # or each vector that spills would straddle two lines
     _LOOPS[name](Loop(builder, operands, segment, int(queries), instruction_sets.BY_NAME.get(instructions)))
 
 
@@ -70,13 +78,34 @@ def address_of(variant: str) -> int:
     return int(_compiled(variant).address)
 
 
-def product_for(segment: Segment, side: int, queries: int) -> Product:
-    instructions, top_number = instruction_sets.best(), integer_loops.top_number(segment, side)
-    if instructions is None or not top_number:
+def instructions_for(segment: Segment, side: int, *, in_bytes: bool) -> InstructionSet | None:
+    """The fastest that can take the segment, with bytes allowed or not. None where it is taken in floats."""
+    allowed = (own for own in instruction_sets.available() if in_bytes or own.per_word == 1)
+    return next((own for own in allowed if can_take(own, segment, side)), None)
+
+
+def _record(segment: Segment, side: int, queries: int, *, in_bytes: bool) -> bytes:
+    instructions = instructions_for(segment, side, in_bytes=in_bytes)
+    if instructions is None:
         loop = float_loops.add_scores if side == KEYS else float_loops.add_weighted
-        return Product(address=address_of(variant_of(loop, segment, queries)), top_number=0)
-    loop = integer_loops.add_scores if side == KEYS else integer_loops.add_weighted
-    return Product(address=address_of(variant_of(loop, segment, queries, instructions.name)), top_number=top_number)
+        variant, rounding = variant_of(loop, segment, queries), UNROUNDED
+    else:
+        loop = integer_loops.add_scores if side == KEYS else integer_loops.add_weighted
+        variant, rounding = variant_of(loop, segment, queries, instructions.name), rounding_of(segment, instructions)
+    return bytes(to_bytes(Product(address=address_of(variant), rounding=to_bytes(rounding))))
+
+
+def table_address(plan: Plan, queries: int, *, in_bytes: bool) -> int:
+    """Of a Product for each of the plan's entries."""
+
+    def build() -> Any:
+        records = b""
+        for block, index in itertools.product(range(len(plan.blocks)), range(plan.most_segments)):
+            segments = plan.codec(block).segments
+            records += _record(segments[min(index, len(segments) - 1)], block % 2, queries, in_bytes=in_bytes)
+        return ctypes.create_string_buffer(records)
+
+    return ctypes.addressof(_tables.built((plan, queries, in_bytes), build))
 
 
 @operation(types.void, types.int64, _OPERANDS)

@@ -16,7 +16,8 @@ from .private import cgutils
 
 INT8, INT16, INT32, INT64, FLOAT = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 LINE_BYTES = 64  # of the processor's caches
-_EXP2_SERIES = (1.535336e-4, 1.339887e-3, 9.618437e-3, 5.550332e-2, 2.402265e-1, 6.931472e-1, 1.0)
+_EXP2_SERIES = (1.3264742e-3, 9.671518e-3, 5.5507338e-2, 2.4022242e-1, 6.9314698e-1, 1.0)  # within 1e-7 on ±0.5
+_IN_ORDER = ("nsz",)  # Numba lets LLVM reorder any operation that has no flags of its own
 
 
 def vector(element: Any, lanes: int = LANES) -> Any:
@@ -89,13 +90,14 @@ class Emitter:
         """2^power for power <= 0: exactly zero from -127 down, and NaN stays NaN."""
         builder = self.builder
         power = self.larger(constant(FLOAT, -127.0), power)
-        whole = self.call("rint", power)
-        fraction = builder.fsub(power, whole)
+        # Adding 1.5 · 2^23 rounds to a whole number, and leaves the biased exponent in the low mantissa bits.
+        bias = constant(FLOAT, 1.5 * 2**23 + 127)
+        whole = builder.fadd(power, bias, flags=_IN_ORDER)
+        fraction = builder.fsub(power, builder.fsub(whole, bias, flags=_IN_ORDER), flags=_IN_ORDER)
         series = constant(FLOAT, _EXP2_SERIES[0])
         for coefficient in _EXP2_SERIES[1:]:
             series = self.multiply_add(series, fraction, constant(FLOAT, coefficient))
-        # Adding 1.5 · 2^23 leaves the biased exponent in the low mantissa bits.
-        exponent = builder.bitcast(builder.fadd(whole, constant(FLOAT, 1.5 * 2**23 + 127)), vector(INT32))
+        exponent = builder.bitcast(whole, vector(INT32))
         return builder.fmul(series, builder.bitcast(builder.shl(exponent, constant(INT32, 23)), vector(FLOAT)))
 
 

@@ -41,6 +41,7 @@ class AttendCall(NamedTuple):
     sink_logits: Floats
     limit: float
     products: Bytes  # of a Product for each entry
+    long_products: Bytes  # the same for a long history
     lanes: int  # queries a task
     query_blocks: int  # tasks that the longest span's queries of one head take
     splits: int
@@ -70,7 +71,10 @@ class Task(NamedTuple):
 @inlined
 def restrict(call: AttendCall, task: Task, slot: int, position: int, count: int) -> None:
     """Cap and mask `count` scores from `slot` on, which belong to the positions from `position` on."""
+    is_plain = call.softcap == 0 and call.mask.kind == ABSENT and task.start <= position
     for lane in range(task.lanes):
+        if is_plain and position + count <= task.stops[lane]:
+            continue
         scores = offset(task.scores, lane * PAGE + slot)
         first = min(count, max(0, task.start - position))
         stop = max(first, min(count, task.stops[lane] - position))
@@ -105,5 +109,6 @@ def weigh(task: Task, value_dim: int, count: int) -> None:
                 task.sums[lane * value_dim + channel] *= decay
             for place in range(lane * LANES, value_dim * task.lanes * SUM_LANES, task.lanes * LANES):
                 store(task.coded, place, load(task.coded, place) * decay)
-        task.masses[lane] = simd.exponentiate(scores, peak)
+    for lane in range(task.lanes):
+        task.masses[lane] = simd.exponentiate(offset(task.scores, lane * PAGE), task.peaks[lane])
         task.totals[lane] += task.masses[lane]

@@ -1,0 +1,127 @@
+"""The CPU's attention loops for every instruction set. Those that this CPU lacks are emulated."""
+
+import pytest
+import torch
+
+from attending import build, check, one_width
+from helpers import exact_attention, relative_error
+from processors import NATIVE, in_floats, use_only, without_bytes
+from stores import backend_named
+from tq_kernels import operations
+from tq_kernels.calls import Attention
+from tq_kernels.format import CURVES, PAGE, TRELLIS_CURVES
+from tq_kernels.numba_backend.attend import LONG_PAGES
+from tq_kernels.numba_backend.instruction_sets import AVX2_BYTES, AVX512_BYTES, BY_NAME
+
+LONG = LONG_PAGES * PAGE
+# A query's coords are rounded to about 1/40 of their usual size, and levels to 1/127 of the largest. Where values have
+# no mean, that moves an output by 1.5%. Quantizing the cache to 4 bits has moved it by 20%.
+BYTE_TOLERANCE = 0.025
+WIDTHS = [(width, False) for width in CURVES if width <= 6] + [(width, True) for width in TRELLIS_CURVES]
+needs_bytes = pytest.mark.skipif(all(own.per_word == 1 for own in NATIVE), reason="this CPU has no loops in bytes")
+
+
+@pytest.fixture(params=BY_NAME)
+def tolerance(request, monkeypatch):
+    use_only(monkeypatch, BY_NAME[request.param])
+    return BYTE_TOLERANCE if BY_NAME[request.param].per_word == 2 else 0.0
+
+
+def centred(dim, length=LONG + 70, **options):
+    """A mean in the values, being added exactly, would hide the loops' errors."""
+    return build("numba", dim, length, value_mean=0.0, **options)
+
+
+def attended(layer, query, **options):
+    return operations.attend(backend_named("numba"), layer.store, query, Attention(0.11, **options))
+
+
+@pytest.mark.parametrize(("bits", "queries"), [(2.5, 1), (4, 4)])
+def test_each_instruction_set(tolerance, bits, queries):
+    check("numba", centred(128, bits=bits), torch.randn(1, queries, 1, 128), scale=0.05, tolerance=tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("width", "trellis"), WIDTHS)
+def test_each_instruction_set_at_every_width(tolerance, width, trellis):
+    layer, queries = centred(32, recipe=one_width(width, trellis=trellis)), 2 + width % 2
+    check("numba", layer, torch.randn(1, queries, 1, 32), tolerance=tolerance)
+
+
+@needs_bytes
+@pytest.mark.parametrize(("width", "trellis"), WIDTHS)
+def test_a_long_history_at_every_width(width, trellis):
+    layer, mask = centred(32, recipe=one_width(width, trellis=trellis)), torch.rand(1, LONG + 70) > 0.3
+    check("numba", layer, torch.randn(1, 1, 1, 32), mask, tolerance=BYTE_TOLERANCE)
+
+
+def test_a_cpu_with_no_known_instruction_set_attends_in_floats(monkeypatch):
+    in_floats(monkeypatch)
+    layer, query = build("numba", 64, 333), torch.randn(1, 3, 1, 64)
+    assert relative_error(attended(layer, query), exact_attention(query, layer.keys, layer.values, scale=0.11)) < 2e-6
+
+
+@pytest.mark.parametrize(("bits", "queries"), [(2.5, 1), (4, 4)])
+def test_avx2_and_avx512_round_to_the_same_bytes(bits, queries):
+    query, outputs = torch.randn(1, queries, 1, 128), []
+    for instructions in (AVX2_BYTES, AVX512_BYTES):
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            use_only(monkeypatch, instructions)
+            torch.manual_seed(1)
+            outputs.append(attended(centred(128, bits=bits), query))
+    assert relative_error(*outputs) < 1e-5
+
+
+@needs_bytes
+def test_bytes_begin_at_so_many_visible_pages_whatever_the_room(monkeypatch):
+    query = torch.randn(1, 4, 1, 128)
+
+    def outputs():
+        for length, room, lookback in (
+            (-1, None, 9999),
+            (-1, 4000, 9999),
+            (0, None, LONG - PAGE),
+            (0, None, 9999),
+            (0, 4000, 9999),
+        ):
+            torch.manual_seed(1)
+            yield attended(centred(128, LONG + length, window=0, max_cache_len=room), query, lookback=lookback)
+
+    usual = list(outputs())
+    without_bytes(monkeypatch)
+    errors = [relative_error(*pair) for pair in zip(usual, outputs(), strict=True)]
+    assert errors[:3] == [0, 0, 0]
+    assert min(errors[3:]) > 1e-3
+    assert relative_error(*usual[3:]) < 1e-5
+
+
+@pytest.mark.parametrize("width", [3, 5, 6])
+def test_integer_sums_do_not_overflow_when_every_term_is_at_its_largest(tolerance, width):
+    layer = build("numba", 256, LONG, recipe=one_width(width, window=0, sinks=0))
+    store = layer.store
+    for side in (0, 1):
+        store.pool.block(side).codes.fill_(-1)  # the top level everywhere
+        store.pool.block(side).scales.fill_(1.0)
+        store.pool.block(side).mean.zero_()
+    store.pool.block(0).codes[:, ::16] = 0  # but for some keys, so that the scores differ
+    ranked = store.pool.codebook.tables(store.plan.codec(0)).rotation.sum(0) / store.rows.stretch[0, 0, :256]
+    query = ranked[store.rows.order[0, 0, :256].argsort()]  # folds to equal coords
+    store.pool.block(1).scales[:, :, ::16] = 0.5
+    check("numba", layer, query.view(1, 1, 1, 256), scale=0.01, tolerance=tolerance)
+
+
+@needs_bytes
+@pytest.mark.parametrize("side", ["query", "key", "value"])
+def test_a_nan_reaches_the_output_through_bytes(side):
+    layer, query = centred(128, LONG, window=0, sinks=0), torch.randn(1, 4, 1, 128)
+    if side == "query":
+        query[..., 5] = torch.nan
+    else:
+        layer.store.pool.block(int(side == "value")).scales[3, :, 50] = torch.nan
+    assert attended(layer, query).isnan().all()
+
+
+@needs_bytes
+@pytest.mark.parametrize("gain", [1e-20, 1e25])
+def test_bytes_take_the_whole_range_of_bfloat16(gain):
+    check("numba", centred(128, gain=gain), torch.randn(1, 4, 1, 128) / gain, scale=0.05, tolerance=BYTE_TOLERANCE)
