@@ -16,7 +16,7 @@ from .decoded_attention import attend_decoded
 from .format import KEYS, PAGE, VALUES, page_count
 from .once import Once, once
 from .pool import Pool
-from .store import UNLIMITED, Count, Rows, Store
+from .store import Rows, Store
 from .tensors import plain_tensors
 from .torch_backend.backend import TorchBackend
 
@@ -109,8 +109,8 @@ def _noise(*shape: int, like: Tensor) -> Tensor:
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(like)
 
 
-def _prompt(store: Store) -> tuple[Tensor, Tensor]:
-    tokens = _noise(1, store.heads, _TOKENS, store.key_dim + store.value_dim, like=store.rows.exact) + 0.5
+def _prompt(store: Store, length: int) -> tuple[Tensor, Tensor]:
+    tokens = _noise(1, store.heads, length, store.key_dim + store.value_dim, like=store.rows.exact) + 0.5
     return tokens[..., : store.key_dim].contiguous(), tokens[..., store.key_dim :].contiguous()
 
 
@@ -118,13 +118,13 @@ def _spans(tokens: int, store: Store, ragged: bool) -> Spans | None:
     return Spans([0], [tokens], store.device) if ragged else None
 
 
-def _filled(backend: Backend, like: Store, ragged: bool) -> Store:
+def _filled(backend: Backend, like: Store, length: int, ragged: bool) -> Store:
     """A small store of the same kind, with the prompt in it."""
-    pages = page_count(_TOKENS)
+    pages = page_count(length)
     table = torch.arange(pages, dtype=torch.int32, device=like.device).view(1, pages)
-    rows = Rows.empty(like.plan, table, sink_slots=like.sink_slots, tail_slots=_TOKENS, dtype=like.dtype)
-    store = Store(Pool.empty(like.pool.codebook, pages), rows, like.policy._replace(window=_WINDOW, max_length=_TOKENS))
-    (keys, values), spans = _prompt(like), _spans(_TOKENS, like, ragged)
+    rows = Rows.empty(like.plan, table, sink_slots=like.sink_slots, tail_slots=length, dtype=like.dtype)
+    store = Store(Pool.empty(like.pool.codebook, pages), rows, like.policy._replace(window=_WINDOW, max_length=length))
+    (keys, values), spans = _prompt(like, length), _spans(length, like, ragged)
     observed = Observed(query=keys, scale=store.key_dim**-0.5)
     backend.appender(store, keys, values, spans)(store, keys, values, spans)
     backend.packer(store, observed, spans)(store, observed, spans)
@@ -132,8 +132,8 @@ def _filled(backend: Backend, like: Store, ragged: bool) -> Store:
 
 
 def _try_storing(backend: Backend, like: Store, ragged: bool) -> None:
-    own, reference = _filled(backend, like, ragged), _filled(_REFERENCE, like, ragged)
-    for side, given in zip((KEYS, VALUES), _prompt(like), strict=True):
+    own, reference = _filled(backend, like, _TOKENS, ragged), _filled(_REFERENCE, like, _TOKENS, ragged)
+    for side, given in zip((KEYS, VALUES), _prompt(like, _TOKENS), strict=True):
         part = Part(side, rows=range(1), heads=range(like.heads), positions=range(_TOKENS))
         held = _REFERENCE.decode(own, part)
         # Ties may round either way, so the codes are compared by how well they hold the tokens.
@@ -142,19 +142,9 @@ def _try_storing(backend: Backend, like: Store, ragged: bool) -> None:
         require_close("decoding", backend.decode(own, part), held, _TOLERANCE)
 
 
-def _lengthened(store: Store, pages: int) -> Store:
-    """With its first page in so many places, ahead of the others."""
-    for count in (Count.LENGTH, Count.PACKED):
-        store.count(count).add_((pages - 1) * PAGE)
-    table = store.rows.page_table
-    longer = torch.cat([table[:, :1].expand(1, pages - 1), table], dim=1)
-    return Store(store.pool, store.rows._replace(page_table=longer), store.policy._replace(max_length=UNLIMITED))
-
-
 def _try_attending(backend: Backend, like: Store, real_query: Tensor, real_attention: Attention, ragged: bool) -> None:
-    pages = backend.pages_to_try(like)
-    store, length = _lengthened(_filled(backend, like, ragged), pages), _TOKENS + (pages - 1) * PAGE
-    spans, query_heads = _spans(1, like, ragged), real_query.shape[1]
+    length = _TOKENS + (backend.pages_to_try(like) - 1) * PAGE
+    store, spans, query_heads = _filled(backend, like, length, ragged), _spans(1, like, ragged), real_query.shape[1]
     query = _noise(1, query_heads, 1, store.key_dim, like=real_query)
     attention = Attention(scale=store.key_dim**-0.5, softcap=real_attention.softcap, lengths=(length,))
     if real_attention.mask is not None:

@@ -12,6 +12,7 @@ from tq_kernels import selection, self_check
 from tq_kernels.libraries import private_part
 from tq_kernels.numba_backend.backend import NumbaBackend
 from tq_kernels.once import Once, once
+from tq_kernels.store import Count
 
 
 @pytest.fixture(autouse=True)
@@ -65,6 +66,16 @@ def test_wrong_attention_gives_way_to_sdpa_and_the_other_kernels_stay(monkeypatc
     spoil(monkeypatch, "attender", lambda run: lambda *arguments: 1.1 * run(*arguments))
     layer = used_twice("attention is off by 0.1 ")
     assert (layer.attention, layer.backend) == ("chunked", "numba")
+
+
+def test_a_long_prompt_has_the_loops_for_a_long_history_checked(monkeypatch):
+    def wrong_when_long(run):
+        return lambda store, *rest: run(store, *rest) * (1.1 if store.count(Count.PACKED) >= 1024 else 1)
+
+    spoil(monkeypatch, "attender", wrong_when_long)
+    filled(*torch.randn(2, 1, 2, 200, 32))
+    with pytest.warns(UserWarning, match="attention is off by 0.1 "):
+        filled(*torch.randn(2, 1, 2, 1100, 32))
 
 
 @pytest.mark.parametrize(

@@ -157,10 +157,12 @@ NEON = InstructionSet(
     table_has_bytes=True,
 )
 BY_NAME = {own.name: own for own in (AVX512_BYTES, AVX512_VNNI, AVX512, AVX2_BYTES, AVX2, NEON)}  # the fastest first
+_FEATURES = set(cpu_features())  # read here, where torch.compile does not trace it
+_AVAILABLE = [own for own in BY_NAME.values() if _FEATURES.issuperset(own.features)]
 
 
 def available() -> list[InstructionSet]:
-    return [own for own in BY_NAME.values() if set(own.features) <= set(cpu_features())]
+    return _AVAILABLE
 
 
 def tile_columns() -> int:
