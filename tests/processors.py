@@ -2,10 +2,10 @@
 
 import functools
 
-from llvmlite import ir
+from llvmlite import binding, ir
 
 from tq_kernels.numba_backend import instruction_sets, products
-from tq_kernels.numba_backend.simd import INT8, INT16, INT32, INT64, Emitter, constant, vector
+from tq_kernels.numba_backend.simd import FLOAT, INT8, INT16, INT32, INT64, Emitter, constant, vector
 from tq_kernels.once import Once
 
 NATIVE = instruction_sets.available()
@@ -116,3 +116,17 @@ def use_only(monkeypatch, instructions):
 
     monkeypatch.setattr(Emitter, "intrinsic", intrinsic)
     monkeypatch.setattr(products, "compile_cached", lambda compiler, function, variant: compiler()(function))
+
+
+def assembly(variant, *, triple, cpu):
+    """Of a loop with its real instructions, for any processor."""
+    words, floats = INT16.as_pointer(), FLOAT.as_pointer()
+    operands, module = ir.LiteralStructType([words, words, words, floats, INT64, floats, floats]), ir.Module()
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [operands.as_pointer()]), "loop")
+    builder = ir.IRBuilder(function.append_basic_block())
+    products.emit_loop(builder, function.args[0], variant)
+    builder.ret_void()
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    machine = binding.Target.from_triple(triple).create_target_machine(cpu=cpu)
+    return machine.emit_assembly(binding.parse_assembly(str(module)))

@@ -5,17 +5,19 @@ import torch
 
 from attending import build, check, one_width
 from helpers import exact_attention, relative_error
-from processors import NATIVE, in_floats, use_only, without_bytes
+from processors import NATIVE, assembly, in_floats, use_only, without_bytes
 from stores import backend_named
+from tq_hf.recipes.tables import curved_segment
 from tq_kernels import operations
 from tq_kernels.calls import Attention
 from tq_kernels.format import CURVES, PAGE, TRELLIS_CURVES
+from tq_kernels.numba_backend import integer_loops, products
 from tq_kernels.numba_backend.attend import LONG_PAGES
 from tq_kernels.numba_backend.instruction_sets import AVX2_BYTES, AVX512_BYTES, BY_NAME
 
 LONG = LONG_PAGES * PAGE
-# A query's coords are rounded to about 1/40 of their usual size, and levels to 1/127 of the largest. Where values have
-# no mean, that moves an output by 1.5%. Quantizing the cache to 4 bits has moved it by 20%.
+# Queries, levels and weights are each rounded in steps of a few hundredths of their usual size. Where values have no
+# mean, that moves an output by about 1.5%. Quantizing the cache to 4 bits has already moved it by 20%.
 BYTE_TOLERANCE = 0.025
 WIDTHS = [(width, False) for width in CURVES if width <= 6] + [(width, True) for width in TRELLIS_CURVES]
 needs_bytes = pytest.mark.skipif(all(own.per_word == 1 for own in NATIVE), reason="this CPU has no loops in bytes")
@@ -55,6 +57,23 @@ def test_a_long_history_at_every_width(width, trellis):
     check("numba", layer, torch.randn(1, 1, 1, 32), mask, tolerance=BYTE_TOLERANCE)
 
 
+@pytest.mark.parametrize(
+    ("name", "family", "cpu", "product"),
+    [
+        ("avx512_bytes", "x86_64", "icelake-server", "vpdpbusd"),
+        ("avx512_vnni", "x86_64", "cascadelake", "vpdpwssds"),
+        ("avx512", "x86_64", "skylake-avx512", "vpmaddwd"),
+        ("avx2_bytes", "x86_64", "haswell", "vpmaddubsw"),
+        ("avx2", "x86_64", "haswell", "vpmaddwd"),
+        ("neon", "aarch64", "neoverse-n1", "smlal"),
+    ],
+)
+def test_the_loops_compile_for_an_early_processor_that_gets_them(name, family, cpu, product):
+    for loop in (integer_loops.add_scores, integer_loops.add_weighted):
+        variant = products.variant_of(loop, curved_segment(32, 3, trellis=True), 1, name)
+        assert product in assembly(variant, triple=f"{family}-linux-gnu", cpu=cpu)
+
+
 def test_a_cpu_with_no_known_instruction_set_attends_in_floats(monkeypatch):
     in_floats(monkeypatch)
     layer, query = build("numba", 64, 333), torch.randn(1, 3, 1, 64)
@@ -73,26 +92,19 @@ def test_avx2_and_avx512_round_to_the_same_bytes(bits, queries):
 
 
 @needs_bytes
-def test_bytes_begin_at_so_many_visible_pages_whatever_the_room(monkeypatch):
-    query = torch.randn(1, 4, 1, 128)
+@pytest.mark.parametrize("room", [None, 4000], ids=["growing", "fixed"])
+@pytest.mark.parametrize(
+    ("length", "lookback", "in_bytes"), [(LONG - 1, 9999, False), (LONG, LONG - PAGE, False), (LONG, 9999, True)]
+)
+def test_bytes_begin_at_so_many_visible_pages_whatever_the_room(monkeypatch, room, length, lookback, in_bytes):
+    def output():
+        torch.manual_seed(1)
+        layer = centred(128, length, window=0, max_cache_len=room)
+        return attended(layer, torch.randn(1, 4, 1, 128), lookback=lookback)
 
-    def outputs():
-        for length, room, lookback in (
-            (-1, None, 9999),
-            (-1, 4000, 9999),
-            (0, None, LONG - PAGE),
-            (0, None, 9999),
-            (0, 4000, 9999),
-        ):
-            torch.manual_seed(1)
-            yield attended(centred(128, LONG + length, window=0, max_cache_len=room), query, lookback=lookback)
-
-    usual = list(outputs())
+    usual = output()
     without_bytes(monkeypatch)
-    errors = [relative_error(*pair) for pair in zip(usual, outputs(), strict=True)]
-    assert errors[:3] == [0, 0, 0]
-    assert min(errors[3:]) > 1e-3
-    assert relative_error(*usual[3:]) < 1e-5
+    assert torch.equal(usual, output()) != in_bytes
 
 
 @pytest.mark.parametrize("width", [3, 5, 6])

@@ -48,16 +48,16 @@ class Ledger:
 
     def reserve(self, columns: range) -> tuple[list[int], list[int]]:
         """Give each row its own page in the table's last columns. Returns the pages to copy, and where to."""
-        table = np.pad(self.table, ((0, 0), (0, max(0, columns.stop - self.stop))), constant_values=-1)
+        added = np.full((len(self.table), max(0, columns.stop - self.stop)), -1, np.int32)
+        table = np.concatenate([self.table, added], axis=1)
         reserved = table[:, columns.start - self.first :].T  # a view, column by column
         pages = reserved.flatten()
         has_own = np.zeros(len(pages), bool)
         has_own[np.unique(pages, return_index=True)[1]] = True  # a page stays with its first holder
         lacking = np.flatnonzero(~has_own | (pages < 0))
 
-        held = self.holders() > 0
-        self.capacity = grown_capacity(self.capacity, int(held.sum()) + len(lacking))
-        free = np.flatnonzero(~np.pad(held, (0, self.capacity - len(held))))[: len(lacking)]
+        self.capacity = grown_capacity(self.capacity, int(np.count_nonzero(self.holders())) + len(lacking))
+        free = np.flatnonzero(self.holders() == 0)[: len(lacking)]
         sources, pages[lacking] = pages[lacking], free
         reserved[:] = pages.reshape(reserved.shape)
         self.table, self._first_unshared = table, min(self._first_unshared, columns.start)

@@ -22,15 +22,16 @@ from .softmax import AttendCall
 from .views import batch_view, store_view, tensor_view
 
 _FEWEST_SHARED_PRODUCTS = 1 << 18  # multiply-adds; for fewer, waking the threads costs more than it saves
+_PAGES_A_SPLIT = 8  # each split folds the query anew, and fewer would not pay for that
 _APPEND_SPANS, _APPEND_KEYS, _APPEND_VALUES = slots_of(AppendCall, "batch", "keys", "values")
 _PACK_SPANS, _PACK_QUERY, _PACK_SCRATCH = slots_of(PackCall, "batch", "query", "scratch")
 _ATTEND_SPANS, _ATTEND_QUERY, _ATTEND_SINK_LOGITS = slots_of(AttendCall, "batch", "query", "sink_logits")
 _ATTEND_PARTIAL, _ATTEND_OUTPUT = slots_of(AttendCall, "partial", "output")
 
 
-def _shares(tasks: int, pages: int, threads: int) -> int:
-    """Enough shares of a row's pages for the tasks to divide evenly among the threads, unless too short to pay."""
-    return 1 if tasks >= 8 * threads else min(threads // math.gcd(threads, tasks), 1 + pages // 2)
+def _shares(tasks: int, threads: int, *, most: int) -> int:
+    """Enough shares of a row's pages for the tasks to divide evenly among the threads."""
+    return 1 if tasks >= 8 * threads else min(threads // math.gcd(threads, tasks), most)
 
 
 def _address(tensor: Tensor | None) -> int:
@@ -88,7 +89,7 @@ class NumbaBackend(Backend):
             real_stride=0,
             real_start=0,
             real_stop=0,
-            shares=_shares(tasks, store.tail_slots // PAGE, threads),
+            shares=_shares(tasks, threads, most=1 + store.tail_slots // PAGE // 2),
             scratch=0,
         )
         prepared = to_slots(call)
@@ -116,7 +117,8 @@ class NumbaBackend(Backend):
         query_blocks = divide_up(queries, MOST_QUERIES)
         lanes = divide_up(queries, query_blocks)
         tasks = (len(spans.rows) if spans else batch) * store.heads * query_blocks
-        splits = _shares(tasks, store.table_width, torch.get_num_threads()) if is_shared else 1
+        threads = torch.get_num_threads() if is_shared else 1
+        splits = _shares(tasks, threads, most=1 + store.table_width // _PAGES_A_SPLIT)
         output_shape = (batch, query_heads, tokens, store.value_dim)
         partial_size = batch * query_heads * tokens * splits * (2 + store.value_dim)
         call = AttendCall(
@@ -143,7 +145,7 @@ class NumbaBackend(Backend):
         prepared, new_floats, is_float32 = to_slots(call), store.rows.stretch.new_empty, query.dtype == torch.float32
 
         def run(store: Store, query: Tensor, attention: Attention, spans: Spans | None) -> Tensor:
-            slots, mask, output = prepared[:], attention.mask, new_floats(output_shape)
+            slots, mask, output = prepared[:], attention.mask, new_floats(*output_shape)
             if mask is not None:
                 start, itemsize = attention.mask_start, mask.dtype.itemsize
                 slots = to_slots(call._replace(mask=tensor_view(mask), mask_itemsize=itemsize, mask_start=start))
@@ -167,7 +169,8 @@ class NumbaBackend(Backend):
     def busiest_loop(self) -> tuple[Callable[[], None], int] | None:
         if (instructions := next(iter(instruction_sets.available()), None)) is None:
             return None
-        steps, blocks, sums = 256, 1 << 15, instructions.accumulators * 3 // 4  # its factors need registers too
+        steps, blocks = 256, 1 << 15
+        sums = min(instructions.accumulators, instructions.words // 2) * 3 // 4  # its factors need registers too
         variant = products.variant_of(integer_loops.only_products, Segment(0, 1), sums, instructions.name)
         words, result = torch.ones(steps, instructions.words, dtype=torch.int16), torch.empty(blocks, LANES)
         unused = dict.fromkeys(codes.ProductCall._fields, 0)

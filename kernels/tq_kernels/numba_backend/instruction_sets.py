@@ -79,7 +79,7 @@ class InstructionSet(NamedTuple):
     features: tuple[str, ...]  # as LLVM spells them
     words: int  # 16-bit lanes that the integer loops take at once
     sum_lanes: int  # of the 32-bit sums of their products: half as many where neighbours are added at once
-    accumulators: int  # such sums that leave enough registers
+    accumulators: int  # such sums that a pass over the keys keeps
     token_sets: tuple[Sequence[int], ...]  # the tokens that one instruction interleaves from two streams
     add_products: Callable[[Emitter, Any, Factors], Any]
     look_up: Callable[[Emitter, list[int], Any], Any]
@@ -139,6 +139,7 @@ AVX2 = InstructionSet(
 )
 AVX2_BYTES = AVX2._replace(
     name="avx2_bytes",
+    accumulators=16,  # some spill, which costs less than unpacking a trellis again
     add_products=_avx2_byte_products,
     look_up=_avx2_bytes_look_up,
     table_size=32,

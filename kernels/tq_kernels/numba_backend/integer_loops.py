@@ -169,11 +169,13 @@ def add_weighted(loop: Loop) -> None:
 def only_products(loop: Loop) -> None:
     """Multiplies each word of the codes by `queries` vectors and does nothing else, to show what the processor can."""
     builder, instructions, operands = loop.builder, loop.instructions, loop.operands
-    kind = vector(INT16, instructions.words)
+    kind, together = vector(INT16, instructions.words), len(_group_sets(loop))
     factors = [loop.load(operands.codes, query, kind) for query in range(loop.queries)]
     sums = [cgutils.alloca_once_value(builder, instructions.no_sums()) for _ in factors]
-    with cgutils.for_range(builder, operands.streams) as step:
-        words = loop.load(operands.codes, loop.times(step.index, instructions.words), kind)
-        for total, factor in zip(sums, factors, strict=True):
-            builder.store(instructions.add_products(loop, builder.load(total), [(words, factor)]), total)
+    with cgutils.for_range(builder, builder.udiv(operands.streams, INT64(together))) as step:
+        first = loop.at(operands.codes, loop.times(step.index, together * instructions.words))
+        words = [loop.load(first, index * instructions.words, kind) for index in range(together)]
+        for query, total in enumerate(sums):
+            pairs = [(own, factors[(query + index) % loop.queries]) for index, own in enumerate(words)]
+            builder.store(instructions.add_products(loop, builder.load(total), pairs), total)
     loop.store(operands.result, 0, functools.reduce(builder.xor, map(builder.load, sums)))

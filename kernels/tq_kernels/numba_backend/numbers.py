@@ -1,8 +1,10 @@
 """The integers that stand for levels, queries and weights.
 
 In 16 bits the levels stay exact, being whole multiples of one small unit. Rounding the queries and weights then moves a
-result a thousand times less than quantizing the cache did. In 8 bits all three are rounded, and so that the products
-which AVX2 adds in one word cannot overflow it. AVX-512 takes the same numbers, so both give the same sums.
+result a thousand times less than quantizing the cache did.
+
+In bytes all three are rounded. AVX2 adds their products in 16 bits: those of a stream's two channels, and those of a
+lane's tokens in all groups. So these sums set the units. AVX-512 takes the same numbers, and gives the same result.
 """
 
 from typing import NamedTuple

@@ -229,14 +229,6 @@ def fill(target: Floats, count: int, value: float) -> None:
 
 
 @inlined
-def dot(left: Floats, right: Floats, count: int) -> float:
-    total = float32(0.0)
-    for index in range(count):
-        total += left[index] * right[index]
-    return total
-
-
-@inlined
 def add_scaled(target: Floats, weight: float, source: Floats, count: int) -> None:
     for index in range(count):
         target[index] += weight * source[index]
