@@ -151,7 +151,7 @@ def test_text_of_another_kind_ends_what_is_held_back():
         (["--port", "high"], "--port"),
         (["--colour"], "--colour"),
         (["--max-model-len", "9999"], "context is 512"),
-        pytest.param(["--cb-use-cuda-graph", "--attn-implementation", "eager"], "sdpa", marks=pytest.mark.slow),
+        pytest.param(["--attn-implementation", "sdap"], "sdap", marks=pytest.mark.slow),  # by the model's process
     ],
 )
 def test_a_refusal_at_start_up_is_one_line(folder, flags, cause):
