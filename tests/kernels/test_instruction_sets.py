@@ -107,6 +107,12 @@ def test_bytes_begin_at_so_many_visible_pages_whatever_the_room(monkeypatch, roo
     assert torch.equal(usual, output()) != in_bytes
 
 
+def query_of_equal_coords(store):
+    dim = store.key_dim
+    ranked = store.pool.codebook.tables(store.plan.codec(0)).rotation.sum(0) / store.rows.stretch[0, 0, :dim]
+    return ranked[store.rows.order[0, 0, :dim].argsort()].view(1, 1, 1, dim)
+
+
 @pytest.mark.parametrize("width", [3, 5, 6])
 def test_integer_sums_do_not_overflow_when_every_term_is_at_its_largest(tolerance, width):
     layer = build("numba", 256, LONG, recipe=one_width(width, window=0, sinks=0))
@@ -116,10 +122,16 @@ def test_integer_sums_do_not_overflow_when_every_term_is_at_its_largest(toleranc
         store.pool.block(side).scales.fill_(1.0)
         store.pool.block(side).mean.zero_()
     store.pool.block(0).codes[:, ::16] = 0  # but for some keys, so that the scores differ
-    ranked = store.pool.codebook.tables(store.plan.codec(0)).rotation.sum(0) / store.rows.stretch[0, 0, :256]
-    query = ranked[store.rows.order[0, 0, :256].argsort()]  # folds to equal coords
     store.pool.block(1).scales[:, :, ::16] = 0.5
-    check("numba", layer, query.view(1, 1, 1, 256), scale=0.01, tolerance=tolerance)
+    check("numba", layer, query_of_equal_coords(store), scale=0.01, tolerance=tolerance)
+
+
+def test_scores_do_not_saturate_when_neighbouring_terms_are_at_their_largest(tolerance):
+    layer = centred(256, LONG, recipe=one_width(3, window=0, sinks=0))
+    keys = layer.store.pool.block(0)
+    keys.codes.fill_(-1)
+    keys.scales.uniform_(0, 1)  # so that the weights depend on the size of the sums
+    check("numba", layer, query_of_equal_coords(layer.store), scale=0.01, tolerance=tolerance)
 
 
 @needs_bytes
