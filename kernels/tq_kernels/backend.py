@@ -36,9 +36,9 @@ class Backend(ABC):
         """Of a row. For more, decoding each page once is less work than unpacking it for every few queries."""
         return FEWEST_FUSED_TOKENS
 
-    def pages_to_try(self, store: Store) -> int:
-        """With so many, attention runs the loops that it will run on the tokens which this store has room for."""
-        return 1
+    def pages_to_try(self, store: Store) -> tuple[int, ...]:
+        """Rows of these numbers of pages reach every loop that attention can run on this store."""
+        return (1,)
 
     @abstractmethod
     def appender(self, store: Store, keys: Tensor, values: Tensor, spans: Spans | None) -> Appender:

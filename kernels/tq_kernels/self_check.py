@@ -83,7 +83,12 @@ def fuses(backend: Backend, store: Store, query: Tensor, attention: Attention, *
     mask_dtype = torch.bool if attention.mask is None else attention.mask.dtype
     variant = (query.dtype, mask_dtype, attention.softcap > 0, attention.sink_logits is None, ragged)
     key = ("attending", _kind(store), store.plan.tiers, variant, backend.pages_to_try(store))
-    failure = _failure(backend, store.device, key, lambda: _try_attending(backend, store, query, attention, ragged))
+
+    def trial() -> None:
+        for pages in backend.pages_to_try(store):
+            _try_attending(backend, store, query, attention, pages=pages, ragged=ragged)
+
+    failure = _failure(backend, store.device, key, trial)
     if failure is not None:
         backend.unfused_plans.add(store.plan)
         warn_once(
@@ -142,8 +147,10 @@ def _try_storing(backend: Backend, like: Store, ragged: bool) -> None:
         require_close("decoding", backend.decode(own, part), held, _TOLERANCE)
 
 
-def _try_attending(backend: Backend, like: Store, real_query: Tensor, real_attention: Attention, ragged: bool) -> None:
-    length = _TOKENS + (backend.pages_to_try(like) - 1) * PAGE
+def _try_attending(
+    backend: Backend, like: Store, real_query: Tensor, real_attention: Attention, *, pages: int, ragged: bool
+) -> None:
+    length = _TOKENS + (pages - 1) * PAGE
     store, spans, query_heads = _filled(backend, like, length, ragged), _spans(1, like, ragged), real_query.shape[1]
     query = _noise(1, query_heads, 1, store.key_dim, like=real_query)
     attention = Attention(scale=store.key_dim**-0.5, softcap=real_attention.softcap, lengths=(length,))

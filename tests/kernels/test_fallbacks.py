@@ -78,6 +78,15 @@ def test_a_long_prompt_has_the_loops_for_a_long_history_checked(monkeypatch):
         filled(*torch.randn(2, 1, 2, 1100, 32))
 
 
+def test_a_cache_with_room_for_long_rows_has_the_loops_for_short_ones_checked_too(monkeypatch):
+    def wrong_when_short(run):
+        return lambda store, *rest: run(store, *rest) * (1.1 if store.count(Count.PACKED) < 1024 else 1)
+
+    spoil(monkeypatch, "attender", wrong_when_short)
+    with pytest.warns(UserWarning, match="attention is off by 0.1 "):
+        filled(*torch.randn(2, 1, 2, 200, 32), max_cache_len=2000)
+
+
 @pytest.mark.parametrize(
     ("kernels", "cause"), [({}, "no kernels for this kind of device"), ({"cpu": "numba"}, "numba package is not")]
 )

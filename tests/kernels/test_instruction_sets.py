@@ -6,7 +6,7 @@ import torch
 from attending import build, check, one_width
 from helpers import exact_attention, relative_error
 from processors import NATIVE, assembly, in_floats, use_only, without_bytes
-from stores import backend_named
+from stores import add, backend_named, held, make_store, ragged
 from tq_hf.recipes.tables import curved_segment
 from tq_kernels import operations
 from tq_kernels.calls import Attention
@@ -20,7 +20,7 @@ LONG = LONG_PAGES * PAGE
 # mean, that moves an output by about 1.5%. Quantizing the cache to 4 bits has already moved it by 20%.
 BYTE_TOLERANCE = 0.025
 WIDTHS = [(width, False) for width in CURVES if width <= 6] + [(width, True) for width in TRELLIS_CURVES]
-needs_bytes = pytest.mark.skipif(all(own.per_word == 1 for own in NATIVE), reason="this CPU has no loops in bytes")
+needs_bytes = pytest.mark.skipif(not NATIVE or NATIVE[0].per_word == 1, reason="this CPU does not multiply in bytes")
 
 
 @pytest.fixture(params=BY_NAME)
@@ -105,6 +105,26 @@ def test_bytes_begin_at_so_many_visible_pages_whatever_the_room(monkeypatch, roo
     usual = output()
     without_bytes(monkeypatch)
     assert torch.equal(usual, output()) != in_bytes
+
+
+def test_long_padded_rows_verify_a_draft_in_several_splits(monkeypatch):
+    length, draft = 2400, 3
+    real = torch.arange(length) >= torch.tensor([[0], [700], [2100]])
+    layer = centred(128, length, batch=3, real=real)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
+    monkeypatch.setattr(torch, "set_num_threads", lambda threads: None)
+    mask = real[:, None, None] & torch.ones(draft, length, dtype=torch.bool).tril(length - draft)
+    check("numba", layer, torch.randn(3, 4, draft, 128), mask, scale=0.05, tolerance=BYTE_TOLERANCE)
+
+
+def test_a_short_request_beside_a_long_one_keeps_its_precision():
+    store, lengths = make_store("numba", rows=2, pages=10, tail=1400, dim=128), {1: 1300, 0: 330}
+    add("numba", store, *torch.randn(2, 1, 1, 1630, 128), spans=ragged(store, lengths))
+    query, spans = torch.randn(1, 4, 2, 128), ragged(store, {0: 1, 1: 1})
+    output = operations.attend(backend_named("numba"), store, query, Attention(0.05), spans)
+    for row, tolerance in enumerate((1e-4, BYTE_TOLERANCE)):
+        expected = exact_attention(query[:, :, row : row + 1], *held(store, row), scale=0.05)
+        assert relative_error(output[:, :, row : row + 1], expected) < tolerance
 
 
 def query_of_equal_coords(store):

@@ -51,8 +51,9 @@ class NumbaBackend(Backend):
         )
         return 1024 if is_integer else super().most_fused_tokens(plan)
 
-    def pages_to_try(self, store: Store) -> int:
-        return LONG_PAGES if store.table_width + store.tail_slots // PAGE >= LONG_PAGES else 1
+    def pages_to_try(self, store: Store) -> tuple[int, ...]:
+        has_room_for_long_rows = store.table_width + store.tail_slots // PAGE >= LONG_PAGES
+        return (1, LONG_PAGES) if has_room_for_long_rows else (1,)
 
     def appender(self, store: Store, keys: Tensor, values: Tensor, spans: Spans | None) -> Appender:
         tokens = keys.shape[2]
