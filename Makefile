@@ -2,13 +2,12 @@ PYTHON ?= python3
 INSTALL := .venv/bin/pip install --quiet --disable-pip-version-check
 OLDEST := .venv/oldest-transformers
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
-IN_CHECKOUT := PYTHONPATH=.:kernels:eval
 PYTEST := pytest -q -n auto --maxprocesses 4 --dist worksteal
 ON_MOCK_GPU := $(IN_VENV) TRITON_INTERPRET=0 $(PYTEST) tests/mock_gpu
 # Without plugins: the newer huggingface_hub registers one that the older lacks.
 ON_OLDEST := $(IN_VENV) PYTHONPATH="$(CURDIR)/$(OLDEST)" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin
 
-.PHONY: demo test test-slow test-kernels lint gpu-check gpu-tests gpu-bench has-gpu
+.PHONY: demo test test-slow test-kernels lint gpu-check has-gpu
 
 demo: .venv/library
 	.venv/bin/tq-eval demo
@@ -34,14 +33,9 @@ lint: .venv/everything
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
-# These install nothing: they use the machine's own torch, transformers, Triton, Numba, pytest, pytest-xdist and hypothesis.
-gpu-check: gpu-tests gpu-bench
-
-gpu-tests: has-gpu
-	$(PYTHON) -m pytest -q -n auto --maxprocesses 12 -k "triton or gpu" tests/kernels tests/hf
-
-gpu-bench: has-gpu
-	$(IN_CHECKOUT) $(PYTHON) -m tq_eval bench --out "$(or $(OUT),results)" --parts $(or $(PARTS),layer search model)
+# It installs nothing: it uses the machine's own torch, transformers, Triton, Numba, pytest, pytest-xdist and hypothesis.
+gpu-check: has-gpu
+	$(PYTHON) tools/gpu_check.py --out "$(or $(OUT),results)" $(if $(PARTS),--parts $(PARTS))
 
 has-gpu:
 	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'This needs a CUDA GPU.')"

@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 import os
 import subprocess
@@ -10,6 +11,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import Whitespace
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 from tq_hf import TurboQuantCache
@@ -79,6 +81,22 @@ def exact_attention(query, keys, values, mask=None, scale=None):
     return scaled_dot_product_attention(
         query.double(), keys.double(), values.double(), mask, scale=scale, enable_gqa=True
     )
+
+
+@contextlib.contextmanager
+def cudnn_allowances():
+    """For each SDPA call on plain tensors, whether a GPU could have given it to cuDNN. It starts out allowed."""
+    allowances = []
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if "scaled_dot_product" in str(func) and type(args[1]) is torch.Tensor:
+                allowances.append(torch.backends.cuda.cudnn_sdp_enabled())
+            return func(*args, **(kwargs or {}))
+
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    with Watching():
+        yield allowances
 
 
 def child_environment():

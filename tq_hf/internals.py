@@ -4,6 +4,8 @@ from tq_kernels import operations
 from tq_kernels.bitpack import CODES_PER_STREAM, pack_streams, unpack_streams
 from tq_kernels.calls import Attention
 from tq_kernels.format import PAGE, Codec, Segment
+from tq_kernels.progress import reporting
+from tq_kernels.sdpa import without_cudnn
 from tq_kernels.selection import select_backend
 from tq_kernels.torch_backend.codes import nearest
 
@@ -19,6 +21,7 @@ from .profiles.profile import head_shares
 from .recipes.adaptive import AdaptiveRecipe
 from .recipes.recipe import Ceilings
 from .recipes.tables import curved_segment, haar_rotation
+from .running import prefill_progress
 
 __all__ = [  # noqa: RUF022 (grouped by use)
     # Running a model against any cache, and counting bytes.
@@ -27,6 +30,9 @@ __all__ = [  # noqa: RUF022 (grouped by use)
     "cached_values",
     "held_bytes",
     "tensors",
+    "without_cudnn",
+    "reporting",
+    "prefill_progress",
     # Baselines that stand where our layers do, and see the queries as they do.
     "whole_history_layers",
     "cropped_length",

@@ -1,10 +1,30 @@
-"""SDPA for groups of query heads that share a KV head, without repeating the keys and values."""
+"""SDPA as a cache needs it: for groups of query heads without repeating the keys and values, and at any length."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """torch prefers cuDNN's attention on an H100. It builds a plan for each new shape, and so for each token.
+
+    The switch is the whole process's, so only the thread that turned it off turns it on again.
+    """
+    switches = torch.backends.cuda
+    # A graph has few shapes. A user who has ruled out the last resort has chosen the kernels.
+    is_turned_off = not torch.compiler.is_compiling() and switches.cudnn_sdp_enabled() and switches.math_sdp_enabled()
+    if is_turned_off:
+        switches.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        if is_turned_off:
+            switches.enable_cudnn_sdp(True)
 
 
 def takes_groups(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> bool:
@@ -19,6 +39,11 @@ def takes_groups(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | Non
 
 def grouped_sdpa(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
     """mask: [batch or 1, query heads or 1, queries or 1, keys]. The options are SDPA's."""
+    with without_cudnn():
+        return _grouped_sdpa(query, keys, values, mask, options)
+
+
+def _grouped_sdpa(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Tensor:
     (batch, query_heads, queries, _), heads = query.shape, keys.shape[1]
     group = query_heads // heads
     if group == 1 or takes_groups(query, keys, values, mask):

@@ -16,6 +16,7 @@ from .decoded_attention import attend_decoded
 from .format import KEYS, PAGE, VALUES, page_count
 from .once import Once, once
 from .pool import Pool
+from .progress import reporting
 from .store import Rows, Store
 from .tensors import plain_tensors
 from .torch_backend.backend import TorchBackend
@@ -44,12 +45,15 @@ def describe(error: BaseException) -> str:
     return text
 
 
-def _failure(backend: Backend, device: torch.device, key: Hashable, trial: Callable[[], None]) -> str | None:
+def _failure(
+    backend: Backend, device: torch.device, key: Hashable, trial: Callable[[], None], *, job: str
+) -> str | None:
     """Why the trial fails, or None. It runs once for each key."""
+    activity = f"compiling {backend.name} kernels {job}; they are kept on disk for these shapes and widths"
 
     def run() -> str | None:
         try:
-            with plain_tensors(device):
+            with plain_tensors(device), reporting(lambda: activity):
                 trial()
         except torch.OutOfMemoryError:  # says nothing about the kernels
             raise
@@ -68,12 +72,14 @@ def _kind(store: Store) -> Hashable:
 def storing_failure(backend: Backend, store: Store, *, ragged: bool) -> str | None:
     """Of `append`, `pack` and `decode`, for stores like this one."""
     key = ("storing", _kind(store), ragged)
-    return _failure(backend, store.device, key, lambda: _try_storing(backend, store, ragged))
+    job = "for packing, part 1 of 2"
+    return _failure(backend, store.device, key, lambda: _try_storing(backend, store, ragged), job=job)
 
 
 def coding_failure(backend: Backend, pool: Pool) -> str | None:
     """Of `encode`, `unpack` and `score`, for pools like this one."""
-    return _failure(backend, pool.pages.device, pool.codebook.plan, lambda: _try_coding(backend, pool))
+    device, plan = pool.pages.device, pool.codebook.plan
+    return _failure(backend, device, plan, lambda: _try_coding(backend, pool), job="for the index")
 
 
 def fuses(backend: Backend, store: Store, query: Tensor, attention: Attention, *, ragged: bool) -> bool:
@@ -88,7 +94,7 @@ def fuses(backend: Backend, store: Store, query: Tensor, attention: Attention, *
         for pages in backend.pages_to_try(store):
             _try_attending(backend, store, query, attention, pages=pages, ragged=ragged)
 
-    failure = _failure(backend, store.device, key, trial)
+    failure = _failure(backend, store.device, key, trial, job="for attention, part 2 of 2")
     if failure is not None:
         backend.unfused_plans.add(store.plan)
         warn_once(

@@ -29,6 +29,7 @@ main(["bench", "--quick", "--out", sys.argv[1]])
     assert results["layer peak memory, 1 × 2,000", "ours, 4 bits"]["ratios"]["DynamicCache"] > 2
     assert len(ElementTree.parse(tmp_path / "bench.svg").findall("{*}path")) == len(results)
     assert set(results["a tiny model compiled, a token at 300", "ours, 4 bits"]["ratios"]) == {"StaticCache"}
+    assert "logits off by" in results["a tiny model generate after a prefill, 1 × 300", "ours, 4 bits"]["note"]
     if SUPPORTS_BATCHING:
         pool = results["serving: a Llama-3.1-8B layer's pool, a request of 4,096", "ours, 4 bits"]
         assert pool["ratios"]["stock engine"] > 3

@@ -16,7 +16,7 @@ from tq_eval.running.runs import Run
 def test_the_demo_finds_the_planted_fact_in_a_third_of_the_bytes(cli):
     compressed = cli("demo").partition("TurboQuantCache, bits=4")[2]
     assert "marigold" in compressed.lower()
-    assert re.search(r"back end: (numba|triton) \(fused\)", compressed)
+    assert re.search(r"back end: (numba|triton) \(fused\) in 30 of 30 layers", compressed)
     assert 3 < float(re.search(r"is (\S+) times the size", compressed)[1]) < 4
 
 

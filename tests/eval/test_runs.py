@@ -13,7 +13,7 @@ import torch
 import transformers
 from huggingface_hub.errors import GatedRepoError
 
-from helpers import child_environment, run_python
+from helpers import child_environment, cudnn_allowances, run_python
 from tq_eval.cli import main
 from tq_eval.inputs import paper, prose
 from tq_eval.report.scores import mean
@@ -218,7 +218,22 @@ def test_reproduce_runs_on_a_shrunken_llama_3_1(data, tokenizer, cli, tmp_path):
 
 def test_quick_reproduce_needs_no_data(model_folder, cli, tmp_path):
     chosen = ("--methods", "paper:3.5", "--tasks", "passage_count")
-    assert "roughly 0:00:" in cli("reproduce", "--quick", "--model", model_folder, *chosen, "--out", tmp_path)
+    assert "(6 prompts by 2 methods)" in cli(
+        "reproduce", "--quick", "--model", model_folder, *chosen, "--out", tmp_path
+    )
     assert {row["task"] for row in Run.open(tmp_path / "longbench").rows()} == {"passage_count"}
     assert "generated stand-ins" in (tmp_path / "report.html").read_text()
     assert len(list(tmp_path.glob("*.png"))) == 3
+
+
+def test_a_template_that_asks_for_the_date_gets_a_fixed_one(model_folder):
+    model = Model(str(model_folder))
+    model.tokenizer.chat_template = """{{ strftime_now("%d %B") }} {{ strftime_now('%Y') }} {{ messages[0].content }}"""
+    assert model.decode(model.encode_chat("Hello")) == "26 July 2024 Hello"
+
+
+def test_the_harness_never_gives_cudnn_an_attention(model_folder, cli, tmp_path):
+    grid = ("--haystack", "builtin", "--lengths", 500, "--depths", 50, "--methods", "pyramidkv:0.25")
+    with cudnn_allowances() as allowances:
+        cli("needle", "--model", model_folder, *grid, "--out", tmp_path)
+    assert set(allowances) == {False}

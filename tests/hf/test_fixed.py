@@ -6,6 +6,7 @@ import transformers
 from torch._dynamo.utils import counters
 from transformers import CompileConfig
 
+from families import tiny_family
 from helpers import device_for, feed, llama_config, needs_triton, relative_error, tiny_model, using
 from tq_hf import TurboQuantCache, enable
 from tq_hf.cache.compat import CACHE_KEYWORD
@@ -84,12 +85,38 @@ def test_other_ways_to_run_compile_too(case, options):
         "recipe": "paper" if case == "paper" else "adaptive",
     }
     cache = TurboQuantCache(config, max_cache_len=400, **settings)
-    if case == "chunks":
-        cache.early_initialization(2, 2, 64, torch.float32, model.device)
     expected = logits(model, TurboQuantCache(config, **settings), 316, 20, **options)
     assert relative_error(logits(model, cache, 316, 20, **options, **compiled()), expected) < 2e-3
     assert cache.describe().rows[1].packed >= 256
     assert counters["stats"]["unique_graphs"] >= 1
+
+
+@pytest.mark.parametrize(
+    ("compiler", "family", "settings"),
+    [
+        ("eager", "llama", {"skip_layers": [0]}),
+        pytest.param("eager", "gemma3", {}, marks=pytest.mark.slow),
+        pytest.param("eager", "deepseek-v3", {}, marks=pytest.mark.slow),
+        pytest.param("inductor", "llama", {}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_compiled_chunked_prefill_under_enable_takes_any_batch(compiler, family, settings):
+    model, settings = tiny_family(family), settings | {"bits": 8}
+    options = {"max_new_tokens": 3, "prefill_chunk_size": 110, "output_logits": True, "return_dict_in_generate": True}
+    with enable(model, max_cache_len=350, **settings):
+        for prompts in (torch.randint(1, 128, (1, 330)), torch.randint(1, 128, (2, 330))):
+            expected = model.generate(prompts, **options, **using(TurboQuantCache(model.config, **settings))).logits
+            own = model.generate(prompts, **options, **compiled(compiler)).logits
+            assert relative_error(torch.stack(own), torch.stack(expected)) < 2e-3
+    assert counters["stats"]["unique_graphs"] >= 2
+
+
+def test_a_forward_that_the_user_compiled_prefills_a_new_cache():
+    model = tiny_model(llama_config())
+    expected = logits(model, TurboQuantCache(model.config), 300, steps=2)
+    model.forward = torch.compile(model.forward, fullgraph=True, backend="eager")
+    own = logits(model, TurboQuantCache(model.config, max_cache_len=400), 300, steps=2)
+    assert relative_error(own, expected) < 2e-3
 
 
 @pytest.mark.parametrize("options", [{"num_beams": 2}, {"prompt_lookup_num_tokens": 4}], ids=["beams", "drafts"])

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import DynamicCache, MistralConfig, pipeline
 
-from helpers import digit_tokenizer, llama_config, packed_tokens, relative_error, tiny_model, using
+from helpers import cudnn_allowances, digit_tokenizer, llama_config, packed_tokens, relative_error, tiny_model, using
 from tq_hf import TurboQuantCache
 from tq_kernels import operations
 
@@ -239,3 +239,13 @@ def test_generate_on_the_triton_kernels(padding):
     cache = TurboQuantCache(model.config, bits=8)
     check(model, {name: tensor.cuda() for name, tensor in prompt(2, 317, padding).items()}, cache, 2 * CLOSE)
     assert "triton" in cache.describe()
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+def test_our_own_attention_leaves_cudnn_out_and_the_users_switch_as_it_was(backend):
+    model = tiny_model()
+    with cudnn_allowances() as allowances:  # a prefill, steps over exact tokens, and steps over a page
+        cache = TurboQuantCache(model.config, backend=backend)
+        model.generate(torch.randint(1, 128, (1, 188)), max_new_tokens=8, **using(cache))
+    assert set(allowances) == {False}
+    assert torch.backends.cuda.cudnn_sdp_enabled()

@@ -173,9 +173,12 @@ print(float(NumbaBackend().unpack(blocks, Codec((Segment(2, 1, curve=1),), 2, Fa
 
 @pytest.mark.slow
 def test_a_kernel_is_compiled_again_when_any_source_file_changes_or_its_own_is_damaged(in_a_copy, tmp_path):
-    level, said = in_a_copy()
-    assert (level, said.count("compiling its CPU kernels")) == (-0.3125, 1)
-    assert in_a_copy() == (level, "")
+    def written():
+        return {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*.nb[ic]")}
+
+    level, kept = in_a_copy()[0], written()
+    assert (level, bool(kept)) == (-0.3125, True)
+    assert (in_a_copy()[0], written()) == (level, kept)
     index, *_, code = sorted(tmp_path.rglob("*.nb[ic]"), key=lambda file: (file.suffix == ".nbc", file.name))
     index.write_bytes(b"")
     code.write_bytes(code.read_bytes()[:100])

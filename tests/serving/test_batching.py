@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
+import engines
 import scenarios
 import sweep
 from families import tiny_family
@@ -213,3 +214,14 @@ def test_the_same_memory_holds_three_times_the_4k_requests():
     assert stock.requests == 32
     assert ours.requests >= 3 * stock.requests
     assert ours.nbytes <= stock.nbytes
+
+
+@pytest.mark.parametrize("reason", ["dropout", "checkpointing"])
+def test_a_model_in_training_mode_is_batched_as_in_eval_mode(reason):
+    model = tiny_model(llama_config(layers=2, attention_dropout=0.5 if reason == "dropout" else 0.0))
+    with engines.engine(model) as served:
+        expected = served.answer(engines.prompt(300))
+    if reason == "checkpointing":
+        model.gradient_checkpointing_enable()
+    with engines.engine(model.train()) as served:
+        assert served.answer(engines.prompt(300)) == expected

@@ -23,6 +23,7 @@ from ..profiles.profile import Profile, allocation_of, fields_of, profile_in, re
 from ..recipes.adaptive import AdaptiveRecipe
 from ..recipes.options import MAX_TOKENS, Options
 from . import estimating, loading, saving, uncompressed
+from .before_graphs import Prefill, prefill_to_be_compiled
 from .compat import cropped_length
 from .fixed import FixedLayer, can_wait
 from .layer import PackedLayer, chosen_rows
@@ -141,6 +142,8 @@ class TurboQuantCache(DynamicCache):
 
     def _before_fixed_step(self, tokens: int) -> None:
         layers = [layer for layer in self.layers if isinstance(layer, FixedLayer)]
+        if layers and (prefill := prefill_to_be_compiled()) is not None and not layers[0].is_ready_for(prefill):
+            self._allocate(prefill)
         if not layers:
             self._require_room(tokens)
         elif can_wait(layers[0].store.rows.counts if layers[0].store else None):
@@ -149,6 +152,16 @@ class TurboQuantCache(DynamicCache):
             length_bound = layers[0].expect(tokens)
             for layer in layers if layers[0].policy.packable(length_bound) else ():
                 layer.ask_for_fit()
+
+    def _allocate(self, prefill: Prefill) -> None:
+        for index, (keys, values) in prefill.sample_tokens().items():
+            layer = self.layers[index]
+            if isinstance(layer, FixedLayer):
+                layer._prepare_for(keys, values)
+            elif isinstance(layer, StaticLayer):
+                uncompressed.prepare_for(layer, index, keys)
+                if not layer.is_initialized:
+                    layer.lazy_initialization(keys, values)
 
     def _is_all_rings(self) -> bool:
         """Like a StaticCache whose layers all slide, such a cache can go past max_cache_len."""

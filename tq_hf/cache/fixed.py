@@ -9,6 +9,7 @@ from tq_kernels.format import PAGE, page_count
 from tq_kernels.store import Count, Policy, Store
 
 from . import editing, paging
+from .before_graphs import Prefill
 from .layer import PackedLayer
 from .ledger import Ledger
 from .settings import Settings
@@ -83,6 +84,10 @@ class FixedLayer(PackedLayer):
         if self.store is not None:
             self.store = self.own_store = Store(self.store.pool, self.store.rows, self.policy)
             registered.mark_static(self.store)
+
+    def is_ready_for(self, prefill: Prefill) -> bool:
+        store, wanted = self.store, (prefill.rows, prefill.model.device, prefill.model.dtype)
+        return store is not None and (store.row_count, store.device, store.dtype) == wanted
 
     def is_out_of_room(self, tokens: int) -> bool:
         """Waits for the device only near the end."""

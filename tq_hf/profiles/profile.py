@@ -12,11 +12,14 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import PreTrainedConfig
 
+from tq_kernels.sdpa import without_cudnn
+
 from ..checks import MAX_DIM, require_integer
 from ..files.container import Format, OpenFile
 from ..model_shape import model_shape
 from ..recipes.adaptive import split_points
 from ..recipes.options import Allocation
+from ..running import evaluating
 from .allocation import Sensitivity, allocate
 from .passages import built_in_texts
 from .sensitivity import FEWEST_TOKENS, measure_passage
@@ -59,17 +62,12 @@ class Profile:
                 and recall.
         """
         passages = _passages(model, tokenizer, built_in_texts() if texts is None else texts)
-        generator, modes = torch.Generator().manual_seed(0), {module: module.training for module in model.modules()}
-        try:
-            model.eval()
-            with torch.inference_mode(False), torch.enable_grad():
-                measured = [
-                    measure_passage(model, torch.tensor([tokens], device=model.device), generator)
-                    for tokens in tqdm(passages, desc="Profiling", unit="passage")
-                ]
-        finally:
-            for module, training in modes.items():
-                module.training = training
+        generator = torch.Generator().manual_seed(0)
+        with evaluating(model), without_cudnn(), torch.inference_mode(False), torch.enable_grad():
+            measured = [
+                measure_passage(model, torch.tensor([tokens], device=model.device), generator)
+                for tokens in tqdm(passages, desc="Profiling", unit="passage")
+            ]
         header = {
             "name": model.config.name_or_path,
             "model": _identity(model.config),

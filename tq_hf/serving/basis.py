@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
+from tq_kernels.progress import reporting
+
 from ..cache.cache import TurboQuantCache
 from ..cache.compat import CACHE_KEYWORD
 from ..model_shape import context_length
 from ..profiles.passages import built_in_texts
+from ..running import prefill_progress
 
 _PASSAGES, _PASSAGE_TOKENS = 4, 256
 _FEWEST_DISTINCT_TOKENS = 32  # with fewer, the tokenizer does not know the text's words
@@ -29,7 +32,7 @@ def fit_basis(model: Any, options: dict[str, Any]) -> dict[int, Basis]:
     tokens = _passages(model, length).view(1, -1).to(model.device)
     options = options | {"window": 0, "sinks": 1}  # so that it packs, and fits, at once
     cache = TurboQuantCache(model.config, **options)
-    with torch.no_grad():
+    with torch.no_grad(), reporting(lambda: f"fitting the basis of shared pages, at {prefill_progress(cache)}"):
         model.base_model(input_ids=tokens, position_ids=positions, use_cache=True, **{CACHE_KEYWORD: cache})
     stores = {layer.index: layer.store for layer in cache._packed_layers() if layer.store}
     return {index: {name: getattr(store.rows, name) for name in FIELDS} for index, store in stores.items()}

@@ -28,6 +28,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--window", type=int, help="newest tokens kept exact (default: 64)")
     parser.add_argument("--sinks", type=int, help="first tokens kept exact (default: 4)")
     parser.add_argument("--no-prefix-sharing", action="store_true", help="never give one request another's pages")
+    parser.add_argument(
+        "--continuous-batching", action=argparse.BooleanOptionalAction, default=True, help="or serve requests in turn"
+    )
     return parser
 
 
@@ -41,7 +44,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
         options = vars(own)
         shares_prefixes = not options.pop("no_prefix_sharing")
-        serve(["--continuous-batching", *passed_on], options, shares_prefixes=shares_prefixes)
+        batches = options.pop("continuous_batching")
+        serve(passed_on, options, batches=batches, shares_prefixes=shares_prefixes)
     except Exception as error:  # the model's own process reports every failure as a RuntimeError
         message = getattr(error, "format_message", error.__str__)()  # a bad flag's has its name
         named = message if isinstance(error, _SELF_EXPLAINING) else f"{type(error).__name__}: {message}"

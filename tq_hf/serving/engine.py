@@ -164,6 +164,7 @@ def start_manager(
     """In place of `model.init_continuous_batching`. `sample` is an empty cache with the wanted options."""
     kept = getattr(model, "_cached_continuous_batching_manager", None)
     if isinstance(kept, _Manager):
+        model.eval()  # as a new manager does
         return kept
     if kept is not None:
         raise ValueError("This model keeps an uncompressed manager. Call destroy_cached_continuous_batching_manager().")

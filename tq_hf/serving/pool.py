@@ -9,6 +9,7 @@ from transformers.generation.continuous_batching.cache import PagedAttentionCach
 from transformers.generation.continuous_batching.requests import RequestState
 
 from tq_kernels.format import page_count
+from tq_kernels.progress import reporting
 from tq_kernels.tensors import plain_tensors
 
 from ..model_shape import context_length
@@ -39,8 +40,10 @@ class PackedPagedCache(PagedAttentionCache):
     ) -> None:
         self.layout, self.context = layout, context
         self.slabs, self.rows = SlabAllocator(layout), RowAllocator(layout)
+        megabytes = batching.num_sectors * layout.sector_bytes / 1e6
         with plain_tensors(device):
-            super().__init__(config, batching, device, cached_tensor_meta={}, dtype=layout.dtype)
+            with reporting(lambda: f"clearing a pool of {megabytes:,.0f} MB"):
+                super().__init__(config, batching, device, cached_tensor_meta={}, dtype=layout.dtype)
             self.max_single_request_tokens = (
                 min(context, self.max_single_request_tokens) if layout.has_slabs else context
             )

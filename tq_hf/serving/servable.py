@@ -12,6 +12,7 @@ from ..cache.growing import GrowingLayer
 from ..cache.layout import SkippedLayer
 from ..cache.lazy import stand_ins
 from ..cache.sdpa import AttentionCall
+from ..running import evaluating
 from . import attention
 from .batch import Request, attend_to_exact
 
@@ -63,7 +64,7 @@ def _why_a_forward_fails(model: Any, layers: int) -> str | None:
     """Two equal requests side by side must give equal logits."""
     probe, positions = _Probe(), torch.arange(_TOKENS, device=model.device).repeat(1, 2)
     try:
-        with torch.no_grad():
+        with torch.no_grad(), evaluating(model):  # as the engine runs it
             output = model(input_ids=positions + 3, position_ids=positions, cache=probe, use_cache=False)
     except _RefusalError as refusal:
         return str(refusal)

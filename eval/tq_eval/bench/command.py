@@ -4,13 +4,13 @@ from pathlib import Path
 from ..inputs.arguments import add
 
 ABOUT = "Speed and memory against the uncompressed cache, in Llama-3.1-8B's shapes."
-_PARTS = ["layer", "search", "model", "compiled", "serving", "prefixes"]
+PARTS = ["generate", "layer", "search", "model", "compiled", "serving", "prefixes"]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--static", action="store_true", help="count the GPU kernel's instructions; needs no GPU")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that the benchmark runs")
-    parser.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS, help="what to measure (default: all)")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="what to measure (default: all)")
     add(parser, "--out", Path, "the folder for the JSON and the plot", Path("results"))
 
 

@@ -13,10 +13,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from tq_hf.internals import Attention, held_bytes, operations
+from tq_hf.internals import Attention, held_bytes, operations, without_cudnn
 
 from ..running.methods import FULL, make_cache
-from .meters import Result, interleaved, kernel_timer, peak_bytes, require_close, seconds, without_cudnn
+from .meters import Result, interleaved, kernel_timer, peak_bytes, require_close, seconds
 from .shapes import (
     BITS,
     DENSE,

@@ -7,12 +7,10 @@ import statistics
 import time
 import tracemalloc
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.profiler import ProfilerActivity, profile, record_function
 
 
@@ -52,11 +50,6 @@ def seconds(action: Callable[[], Any], repeats: int = 1) -> float:
         action()
     drain()
     return (time.perf_counter() - start) / repeats
-
-
-def without_cudnn() -> AbstractContextManager[Any]:
-    """For caches that grow: cuDNN's attention builds a plan for every new length, which would be timed."""
-    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def kernel_timer(actions: Sequence[Callable[[], Any]]) -> Callable[[], float]:
@@ -129,7 +122,9 @@ def bandwidth_ceiling(device: torch.device) -> float:
     return buffer.nbytes / min(seconds(buffer.sum, 3) for _ in range(5))
 
 
-def require_close(name: str, actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
+def require_close(name: str, actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> float:
+    """Returns the relative error."""
     error = float((actual.float() - expected.float()).norm() / expected.float().norm())
     if not error <= tolerance:
         raise AssertionError(f"{name} is wrong (relative error {error:.3g}), so it will not be timed.")
+    return error

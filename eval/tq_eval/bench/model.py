@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import gc
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,12 +12,12 @@ import torch
 from transformers import AutoModelForCausalLM, Cache, CompileConfig, StaticCache
 
 from tq_hf import TurboQuantCache
-from tq_hf.internals import PAGE, AdaptiveRecipe, held_bytes
+from tq_hf.internals import PAGE, AdaptiveRecipe, held_bytes, without_cudnn
 
 from ..running.methods import make_cache
 from ..running.models import next_logits
 from ..running.timing import Generation, timed_generate
-from .meters import Result, interleaved, peak_bytes, seconds, without_cudnn
+from .meters import Result, interleaved, peak_bytes, seconds
 from .shapes import STATIC, Size, Workload, contenders, fill, filled, label, ours, random_tokens
 
 
@@ -98,9 +99,13 @@ def compiled(work: Workload, network: Any) -> Iterator[Result]:
         result.note = result.note or f"{1 / result.median:.1f} tokens a second at batch {batch}"
         return result
 
+    dense_row_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * room * 2
+    row_bytes = {STATIC: dense_row_bytes, ours(4): TurboQuantCache.estimate(config, room, dtype=work.dtype, bits=4)}
     for name in builders:
         result = Result.out_of_memory(case, name)
         for batch in work.compiled_batches:
+            if batch * row_bytes[name] > _room_for_a_cache(network):
+                continue  # each try compiles, which takes minutes
             torch.compiler.reset()
             gc.collect()
             with contextlib.suppress(torch.OutOfMemoryError):
@@ -108,6 +113,13 @@ def compiled(work: Workload, network: Any) -> Iterator[Result]:
             if not result.failed:
                 break
         yield result
+
+
+def _room_for_a_cache(network: Any) -> float:
+    """A tenth of a GPU is left for the step itself."""
+    if network.device.type != "cuda":
+        return math.inf
+    return 0.9 * torch.cuda.get_device_properties(network.device).total_memory - network.get_memory_footprint()
 
 
 def memory(work: Workload, network: Any, size: Size) -> Iterator[Result]:

@@ -15,14 +15,16 @@ from tq_hf.internals import SUPPORTS_BATCHING, select_backend
 from ..report.table import aligned
 from ..running.models import default_device
 from ..running.runs import environment
-from . import layer, model, prefixes, search, serving
+from . import generating, layer, model, prefixes, search, serving
 from .meters import Result, bandwidth_ceiling
 from .plot import bar_chart
 from .shapes import BASELINES, Workload, workload
 
 
 def _cases(work: Workload, device: torch.device, part: str, network: Callable[[], Any]) -> Iterator[Iterator[Result]]:
-    if part == "layer":
+    if part == "generate":
+        yield generating.generate(work, network())
+    elif part == "layer":
         for measure in (layer.attention_alone, layer.decode_step):
             yield from (measure(work, size, device) for size in work.layer_sizes)
             yield measure(work, work.ungrouped_size, device, kv_heads=32)

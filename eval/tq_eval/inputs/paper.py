@@ -1,6 +1,7 @@
 """The figures that TurboQuant's paper (arXiv:2504.19874) reports for its first model."""
 
 MODEL = "meta-llama/Llama-3.1-8B-Instruct"
+CONTEXT = 131_072  # its tokens
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # stands in for it on a laptop
 ESSAYS_SHA256 = "b3a70ebc054f2eab5057baf3c4b7e857711472be8086240a516fd29b648ad857"  # the 49, joined in name order
 NEEDLE_LENGTHS = (4_000, 104_000)

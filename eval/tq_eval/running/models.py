@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from argparse import Namespace
 from dataclasses import dataclass
 from datetime import datetime
@@ -14,13 +15,14 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Cache
 from transformers.utils import CONFIG_NAME, cached_file
 
-from tq_hf.internals import CACHE_KEYWORD
+from tq_hf.internals import CACHE_KEYWORD, reporting
 
 from ..inputs.errors import UserError, first_line
 from ..inputs.files import digest, file_digest
 
 _MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model", ".py")
 _DATE = datetime(2024, 7, 26)  # some chat templates print today's, which would change the prompts from day to day
+_TODAY = re.compile(r"""strftime_now\(\s*(['"])(?P<format>.*?)\1\s*\)""")
 
 
 def default_device() -> torch.device:
@@ -67,8 +69,13 @@ class Model:
 
     @functools.cached_property
     def network(self) -> Any:
-        network = self.load(AutoModelForCausalLM, dtype=self.dtype, device_map=self.device_map)
-        return network.eval() if self.device_map else network.to(default_device()).eval()
+        # An H100 would build a plan for every new length: at each token, and under PyramidKV in each layer.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        network = self.load(AutoModelForCausalLM, dtype=self.dtype, device_map=self.device_map).eval()
+        if self.device_map:
+            return network
+        with reporting(lambda: f"moving the weights to {default_device()}"):
+            return network.to(default_device())
 
     @property
     def dtype(self) -> torch.dtype:
@@ -106,19 +113,22 @@ class Model:
     def encode(self, text: str, special: bool = True) -> list[int]:
         return self.tokenizer(text, add_special_tokens=special, verbose=False).input_ids
 
-    def encode_chat(self, text: str) -> list[int]:
+    def encode_chat(self, text: str, **template_options: Any) -> list[int]:
         """One user turn, for a model with a chat template; else plain text."""
         if not self.tokenizer.chat_template:
             return self.encode(text)
-        return self.encode(self.chat([{"role": "user", "content": text}]), special=False)
+        return self.encode(self.chat([{"role": "user", "content": text}], **template_options), special=False)
 
-    def chat(self, turns: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+    def chat(self, turns: list[dict[str, str]], add_generation_prompt: bool = True, **template_options: Any) -> str:
+        # A template can be given data but no function, so its calls for the date are replaced in its text.
+        template = _TODAY.sub(lambda call: repr(_DATE.strftime(call["format"])), self.tokenizer.get_chat_template())
         return self.tokenizer.apply_chat_template(
             turns,
+            chat_template=template,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=not add_generation_prompt,
             tokenize=False,
-            strftime_now=_DATE.strftime,
+            **template_options,
         )
 
     def decode(self, tokens: list[int]) -> str:

@@ -7,7 +7,6 @@ from typing import Any
 from ..libraries import private_part
 
 cgutils = private_part("numba.core.cgutils")
-_event = private_part("numba.core.event")
 _Compiler = private_part("numba.core.compiler:Compiler")
 _FunctionCache = private_part("numba.core.caching:FunctionCache")
 _cpu_target = private_part("numba.core.registry:cpu_target")
@@ -29,19 +28,6 @@ def _leave_to_the_caller(library: Any, *_: Any) -> Any:
     library._optimize_final_module = lambda: None
     library._finalize_final_module = functools.partial(setattr, library, "_finalized", True)
     return [library].copy  # as its entry point: any distinct built-in will do, since it is never called
-
-
-def on_compiling(action: Callable[[], None]) -> Any:
-    """A context in which `action` is called if something is compiled, and not if it is loaded from disk."""
-
-    class Listener(_event.Listener):  # type: ignore[name-defined]
-        def on_start(self, event: Any) -> None:
-            action()
-
-        def on_end(self, event: Any) -> None:
-            pass
-
-    return _event.install_listener("numba:run_pass", Listener())
 
 
 def forget_compiled(function: Callable[..., Any]) -> None:

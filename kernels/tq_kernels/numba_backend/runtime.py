@@ -19,7 +19,7 @@ from numba import njit, prange, types
 
 from ..once import once
 from .memory import Bytes, Longs, numba_type, offset, operation, take_ticket
-from .private import HelperCompiler, forget_compiled, on_compiling
+from .private import HelperCompiler, forget_compiled
 
 # Sums may be reordered so that they vectorize; infinities and NaN keep their meaning.
 _OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
@@ -49,25 +49,20 @@ def _say_once(message: str) -> None:
     logging.getLogger("tq_hf").warning(message)
 
 
-def _announce() -> None:
-    _say_once("tq-hf: compiling its CPU kernels. This takes some seconds, once for this installation.")
-
-
 def compile_cached(compiler: Callable[..., Any], function: Any, variant: str = "") -> Any:
     """Numba notices changes only in a kernel's own file, so the name on disk carries a digest of all of them."""
     function.__qualname__ = f"{function.__name__}{variant}_{source_digest()}"
-    with on_compiling(_announce):
-        try:
+    try:
+        return compiler(cache=True, **_OPTIONS)(function)
+    except Exception as error:  # unpickling a damaged file can raise anything
+        if "cannot cache function" not in str(error):
+            forget_compiled(function)
             return compiler(cache=True, **_OPTIONS)(function)
-        except Exception as error:  # unpickling a damaged file can raise anything
-            if "cannot cache function" not in str(error):
-                forget_compiled(function)
-                return compiler(cache=True, **_OPTIONS)(function)
-        _say_once(
-            "tq-hf has no writable folder for its compiled CPU kernels, so every process compiles them again. "
-            "To keep them, set NUMBA_CACHE_DIR to a writable folder."
-        )
-        return compiler(**_OPTIONS)(function)
+    _say_once(
+        "tq-hf has no writable folder for its compiled CPU kernels, so every process compiles them again. "
+        "To keep them, set NUMBA_CACHE_DIR to a writable folder."
+    )
+    return compiler(**_OPTIONS)(function)
 
 
 _NO_PROGRESS = array("q", [0, 0])  # tasks begun, and tasks done

@@ -1,6 +1,5 @@
 """The grids and arguments of a store's kernels."""
 
-import logging
 from typing import NamedTuple
 
 import torch
@@ -9,13 +8,12 @@ from torch import Tensor
 from ..backend import Appender, Packer
 from ..calls import Attention, Observed, Part, Spans, most_pages
 from ..format import PAGE, divide_up
-from ..once import once
 from ..store import UNLIMITED, Store
 from ..tensors import largest_finite
 from . import append, attend, decode, finish, fold, pack
 from .launching import Arguments, Launcher, RepeatedLaunch
 from .products import QUERIES
-from .tiles import Tiers, tiers_of
+from .tiles import tiers_of
 from .views import store_arguments
 
 _WARPS_A_MULTIPROCESSOR = 8  # what fits at the attention kernel's register use
@@ -45,14 +43,6 @@ def _page_splits(launcher: Launcher, pages: int, programs: int) -> int:
     fewest = divide_up(pages, attend.SPLIT_PAGES.value)
     waves = divide_up(programs * fewest, resident)
     return max(1, min(pages, waves * resident // programs))
-
-
-@once
-def _announce(tiers: Tiers) -> None:
-    logging.getLogger("tq_hf").warning(
-        "tq-hf: loading a GPU attention kernel. The first time on a machine it is compiled, which takes about "
-        f"{15 * tiers.count} s."
-    )
 
 
 def _no_flags(store: Store) -> Tensor:
@@ -192,7 +182,6 @@ class AttentionLaunches:
             CAPPED=attention.softcap > 0,
             TIERS=tiers,
         )
-        _announce(tiers)
         stages = 2 if tiers.are_curved else 1  # prefetched look-ups would fill shared memory
         self.fold = RepeatedLaunch(
             launcher, fold.fold, own_store, sizes, strides, Arguments(shares=fold_shares), num_warps=1, num_stages=1

@@ -1,5 +1,6 @@
 """Starting transformers' server with our loader and our handlers."""
 
+import logging
 from typing import Any
 
 import typer
@@ -38,6 +39,7 @@ class _State(utils.GenerationState):
 class _Server(Serve):
     # Set by `serve`, as the constructor's signature is the command line.
     options: dict[str, Any]
+    batches: bool
     shares_prefixes: bool
 
     def run(self, *args: Any, **kwargs: Any) -> None:
@@ -61,6 +63,8 @@ class _Server(Serve):
         if self.force_model is None:
             raise ValueError("name a model: a Hub name or a folder.")
         self.generation_state.__class__ = _State
+        # Given this flag itself, the stock server would choose flash attention on a Mac, which we cannot fuse.
+        self.generation_state._continuous_batching = self.batches
         self.generation_state.cb_config = self.generation_state.cb_config or ContinuousBatchingConfig()
         self.generation_state.cb_config.allow_block_sharing = self.shares_prefixes
         config, _ = loader.load_config(self.force_model)
@@ -73,16 +77,14 @@ class _Server(Serve):
             options: dict[str, Any] = self.options | {"profile": None if profile == "auto" else profile}
             TurboQuantCache(config, **options)
         self.generation_state.context_length(config)
+        logging.getLogger("tq_hf").warning("tq-hf: starting the model's own process, which then loads the weights.")
         self.loader = CompressingLoader(
-            loader,
-            self.options,
-            batches=self.generation_state._continuous_batching,
-            shares_prefixes=self.shares_prefixes,
+            loader, self.options, batches=self.batches, shares_prefixes=self.shares_prefixes
         )
 
 
-def serve(arguments: list[str], options: dict[str, Any], *, shares_prefixes: bool) -> None:
-    _Server.options, _Server.shares_prefixes = options, shares_prefixes
+def serve(arguments: list[str], options: dict[str, Any], *, batches: bool, shares_prefixes: bool) -> None:
+    _Server.options, _Server.batches, _Server.shares_prefixes = options, batches, shares_prefixes
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     app.command()(_Server)
     app(arguments, prog_name="tq-serve", standalone_mode=False)

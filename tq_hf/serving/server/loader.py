@@ -4,12 +4,14 @@ import logging
 import weakref
 from typing import Any
 
+import torch
 from transformers.cli.serving.model_manager import ModelLoader
 from transformers.cli.serving.utils import Modality
 
 from ...cache.cache import TurboQuantCache
 from ..enable import enable, require_compressible
 from ..servable import why_unbatched
+from .placement import place
 from .profiles import kept_profile
 
 _PREFIX_CACHE_BYTES = 1 << 30  # for requests that are served in turn
@@ -33,7 +35,11 @@ class CompressingLoader:
         _log.setLevel(logging.INFO)
         _log.addHandler(logging.StreamHandler())
         _log.propagate = False
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a plan for each length of an uncompressed layer
+        place(self.loader, self.loader.load_config(model_id)[0])
         model, processor = self.loader.load_model_and_processor(model_id, **options)
+        devices = sorted({str(parameter.device) for parameter in model.parameters()})
+        _log.info(f"tq-hf: the model is on {' and '.join(devices)}, in {model.dtype}.")
         try:
             require_compressible(model)
         except (TypeError, ValueError) as error:

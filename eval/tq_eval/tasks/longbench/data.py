@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ...inputs import downloads, prose
 from ...inputs.errors import UserError
@@ -19,22 +20,32 @@ class Records:
     by_task: dict[str, list[Record]]  # each has "prompt", "answers", "all_classes" and "length"
 
 
-def load_records(tasks: Sequence[str] | None, data: Path | None, prompts: Path | None, limit: int | None) -> Records:
+def checked_tasks(tasks: Sequence[str] | None) -> list[str]:
     for task in tasks or ():
         if task not in TASKS:
             raise UserError(f"Unknown task {task!r}. Use some of {', '.join(TASKS)}.")
+    return [task for task in TASKS if task in (tasks or TASKS)]
+
+
+def spread(records: list[Any], limit: int | None) -> list[Any]:
+    """At most so many. The files are sorted by length, so they are taken evenly."""
+    count = min(limit or len(records), len(records))
+    return [records[nth * len(records) // count] for nth in range(count)]
+
+
+def load_records(tasks: Sequence[str] | None, data: Path | None, prompts: Path | None, limit: int | None) -> Records:
+    tasks = checked_tasks(tasks)
     if data is not None and not data.is_dir():
         raise UserError(f"{data}: no such folder.")
     folder = data or downloads.longbench_records()
-    files = {task: _file_of(task, folder) for task in TASKS if task in (tasks or TASKS)}
+    files = {task: _file_of(task, folder) for task in tasks}
     fields = {"context": TEXT, "input": TEXT}
     loaded = {task: list(read_records(file, fields | dict(gold_fields(task)))) for task, file in files.items()}
     prompts = prompts or downloads.longbench_prompts()
     templates = read_object(prompts)
     for task, records in loaded.items():
         _check_template(templates.get(task), records, f"{prompts}: the template for {task}")
-        count = min(limit or len(records), len(records))  # the files are sorted by length, so spread the choice
-        loaded[task] = [_filled(templates[task], records[nth * len(records) // count]) for nth in range(count)]
+        loaded[task] = [_filled(templates[task], record) for record in spread(records, limit)]
     is_e = all(file.name.lower().endswith("_e.jsonl") for file in files.values())
     return Records(OFFICIAL_SET if is_e else "plain LongBench", loaded)
 

@@ -38,6 +38,11 @@ class Grid:
     depths: Sequence[float] | None = None
     needles: int | None = None  # None for the paper's one sentence
 
+    def within(self, context: int) -> tuple[list[int], list[float]]:
+        """The lengths and the depths."""
+        lengths = sorted({min(length, context) for length in self.lengths or LENGTHS})
+        return lengths, sorted(map(float, self.depths or DEPTHS))
+
 
 @dataclass(frozen=True)
 class Hunt:
@@ -99,8 +104,7 @@ def build_prompt(model: Model, haystack: list[int], length: int, hunt: Hunt) -> 
 
 def run_needle(model: Model, methods: list[str], out: Path, haystack: str, grid: Grid, seed: int) -> Run:
     methods = checked_methods(methods, model.config)
-    lengths = sorted({min(length, model.context) for length in grid.lengths or LENGTHS})
-    depths = sorted(map(float, grid.depths or DEPTHS))
+    lengths, depths = grid.within(model.context)
     tokens = model.encode(haystack[: 20 * lengths[-1]], special=False)[: lengths[-1]]  # no text has 20 letters a token
 
     def hunt_at(length: int, depth: float) -> Hunt:

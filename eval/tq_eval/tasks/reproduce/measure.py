@@ -1,16 +1,23 @@
 """The paper's methods, grid and protocol, beside the default recipe."""
 
+import textwrap
 from argparse import Namespace
-from datetime import timedelta
+from dataclasses import replace
 
-from ...inputs.paper import MODEL, SMALL_MODEL
-from ...running.methods import checked_methods
+import torch
+
+from ...bench.shapes import llama_8b
+from ...inputs import paper
+from ...inputs.errors import UserError
+from ...running.methods import FULL, checked_methods
 from ...running.models import Model
 from ...running.runs import Run
-from ..longbench.data import generated_records, load_records
+from ..longbench import lengths
+from ..longbench.data import Records, generated_records, load_records
 from ..longbench.measure import Rules, run_longbench
-from ..needle.measure import DEPTHS, LENGTHS, Grid, read_haystack, run_needle
-from .estimate import estimated_seconds
+from ..longbench.scores import TASKS
+from ..needle.measure import NEW_TOKENS, Grid, read_haystack, run_needle
+from .forecast import Forecast, Prompt, Sizes, assumptions
 
 METHODS = [
     *("turboquant:3.5", "turboquant:2.5", "paper:3.5", "paper:2.5", "paper-script:3.5", "paper-script:2.5"),
@@ -19,28 +26,66 @@ METHODS = [
 _QUICK_LENGTHS, _QUICK_DEPTHS, _QUICK_RECORDS = (600, 1200), (22, 67), 1
 
 
-def run_reproduce(given: Namespace) -> list[Run]:
-    """Every input is read before the first sample is run."""
-    quick = given.quick
-    model = Model.of(given, default=SMALL_MODEL if quick else MODEL)
-    methods = checked_methods(given.methods or METHODS, model.config)
-    haystack = read_haystack(given.haystack or ("builtin" if quick else None))
-    if quick and given.data is None:
-        records = generated_records(given.tasks)
-    else:
-        records = load_records(
-            given.tasks, given.data, given.prompts, given.limit or (_QUICK_RECORDS if quick else None)
-        )
-    grid, rules = Grid(given.lengths, given.depths), Rules("paper", given.max_length)
-    if quick:
-        grid = Grid(given.lengths or _QUICK_LENGTHS, given.depths or _QUICK_DEPTHS)
-        rules = Rules("paper", min(given.max_length, _QUICK_LENGTHS[-1]))
-    lengths = [min(length, model.context) for length in grid.lengths or LENGTHS] * len(grid.depths or DEPTHS)
-    for own in records.by_task.values():  # about four letters a token
-        lengths += [min(len(record["prompt"]) // 4, rules.max_length, model.context) for record in own]
-    estimate = timedelta(seconds=round(estimated_seconds(model, methods, lengths)))
-    print(f"{len(lengths):,} prompts by {len(methods)} methods: roughly {estimate} from the start.", flush=True)
-    return [
-        run_needle(model, methods, given.out, haystack, grid, given.seed),
-        run_longbench(model, methods, given.out, records, rules, given.seed),
-    ]
+class Reproduction:
+    def __init__(self, given: Namespace) -> None:
+        self.given = given
+        self.model = Model.of(given, default=paper.SMALL_MODEL if given.quick else paper.MODEL)
+        self.grid, self.rules = Grid(given.lengths, given.depths), Rules("paper", given.max_length)
+        if given.quick:
+            self.grid = Grid(given.lengths or _QUICK_LENGTHS, given.depths or _QUICK_DEPTHS)
+            self.rules = Rules("paper", min(given.max_length, _QUICK_LENGTHS[-1]))
+
+    def _records(self) -> Records:
+        given = self.given
+        if given.quick and given.data is None:
+            return generated_records(given.tasks)
+        limit = given.limit or (_QUICK_RECORDS if given.quick else None)
+        return load_records(given.tasks, given.data, given.prompts, limit)
+
+    def _forecast(self, lengths_by_task: dict[str, list[int]]) -> Forecast:
+        model, longest = self.model, min(self.rules.max_length, self.model.context)
+        needle_lengths, depths = self.grid.within(model.context)
+        prompts = [Prompt(length, NEW_TOKENS) for length in needle_lengths] * len(depths)
+        for task, own in lengths_by_task.items():
+            prompts += [Prompt(min(length, longest), TASKS[task].new_tokens) for length in own]
+        is_chosen = model.dtype_name != "auto"
+        dtype_on_a_gpu = model.dtype if is_chosen else model.config.dtype or torch.float32
+        methods = checked_methods(self.given.methods or METHODS, model.config)
+        return Forecast(Sizes.of(model.config, dtype_on_a_gpu), prompts, methods)
+
+    def dry_run(self) -> str:
+        """It reads the model's config at most. The paper's model is gated, so its sizes are built in."""
+        given, assumed = self.given, assumptions()
+        if self.model.name == paper.MODEL:
+            self.model.config = llama_8b()
+            self.model.config.update({"max_position_embeddings": paper.CONTEXT, "dtype": torch.bfloat16})
+        if given.data is not None and given.prompts is None:
+            raise UserError("A dry run downloads nothing, so --data needs --prompts. Or leave out both.")
+        if given.data is None and not given.quick:
+            forecast = self._forecast(lengths.typical_lengths(given.tasks, given.limit))
+            assumed.append(lengths.ASSUMPTION)
+        else:
+            forecast = self._forecast(lengths.lengths_of(self._records()))
+        lines = [self.model.name, forecast.summary(), "", "These are assumed, and none is measured on an H100:"]
+        lines += [textwrap.fill(own, 100, initial_indent="- ", subsequent_indent="  ") for own in assumed]
+        return "\n".join([*lines, "", *_for_the_papers_table(forecast)])
+
+    def run(self) -> list[Run]:
+        """Every input is read before the model is loaded."""
+        given, model = self.given, self.model
+        methods = checked_methods(given.methods or METHODS, model.config)
+        haystack, records = read_haystack(given.haystack or ("builtin" if given.quick else None)), self._records()
+        print(self._forecast(lengths.lengths_of(records)).summary(), flush=True)
+        return [
+            run_needle(model, methods, given.out, haystack, self.grid, given.seed),
+            run_longbench(model, methods, given.out, records, self.rules, given.seed),
+        ]
+
+
+def _for_the_papers_table(forecast: Forecast) -> list[str]:
+    methods = [method for method in paper.LONGBENCH if method != FULL]
+    (least, most), (own_least, own_most) = forecast.hours(), replace(forecast, methods=[FULL, *methods]).hours()
+    cost = f"That takes {own_least:.1f} to {own_most:.1f} hours"
+    if own_least < least and own_most < most:
+        cost += f", and saves {least - own_least:.1f} to {most - own_most:.1f}"
+    return ["For the rows of the paper's own LongBench table, pass:", f"  --methods {','.join(methods)}", f"{cost}."]
