@@ -1,5 +1,8 @@
 """Every use of torch's private parts."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -11,6 +14,7 @@ without_subclass_functions = private_part("torch._C:DisableTorchFunctionSubclass
 tensor_without_storage = private_part("torch:Tensor._make_wrapper_subclass")
 _WRITE_COUNT = private_part("torch:Tensor._version")
 _STORAGE_IDENTITY = private_part("torch:UntypedStorage._cdata")
+_GLOBAL_HOOKS = [private_part(f"torch.nn.modules.module:_global_forward_{kind}") for kind in ("pre_hooks", "hooks")]
 
 
 def write_count(tensor: Tensor) -> int:
@@ -26,3 +30,12 @@ def storage_identity(storage: torch.UntypedStorage) -> int:
 def mark_static_address(tensor: Tensor) -> None:
     """A CUDA graph then works on the tensor in place. Looked up late, since importing Dynamo takes seconds."""
     private_part("torch._dynamo:mark_static_address")(tensor)
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    """Those that run before its forward, and after it."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def global_forward_hooks() -> list[Callable[..., Any]]:
+    return [hook for hooks in _GLOBAL_HOOKS for hook in hooks.values()]

@@ -1,0 +1,95 @@
+"""What a file remembers of the weights that made it, and whether they are the ones at hand."""
+
+import dataclasses
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from .checkpoints import checkpoint_samples
+from .checksums import checksums, is_readable, plain_parts
+from .samples import Samples, Weight, agree, samples_from_json, samples_of
+
+
+@dataclass(frozen=True)
+class WeightsRecord:
+    """A field is empty where nothing was known. Only what both of two records know can tell them apart."""
+
+    checkpoint: Samples = field(default_factory=dict)  # of the files that the config came from
+    in_memory: Samples = field(default_factory=dict)
+    adapters: str = ""  # a digest of where the active ones lie, and of their scales
+    layout: str = ""  # a digest of all the weights' shapes and dtypes
+    contents: str = ""  # and of all their bytes
+
+    @classmethod
+    def of_config(cls, config: PreTrainedConfig) -> "WeightsRecord":
+        return cls(checkpoint=checkpoint_samples(config))
+
+    @classmethod
+    def sampled(cls, model: Any) -> "WeightsRecord":
+        """It reads a few values of each weight."""
+        weights, adapters = _weights_in_use(model)
+        plain = [(name, own) for name, own in weights.items() if is_readable(own) and next(plain_parts(own)) is own]
+        return cls(
+            checkpoint=checkpoint_samples(model.config),
+            in_memory=samples_of(Weight(name, own.shape, own.data) for name, own in plain),
+            adapters=_digest(adapters),
+        )
+
+    @classmethod
+    def whole(cls, model: Any) -> "WeightsRecord":
+        """It reads every weight."""
+        tensors = [part for own in _weights_in_use(model)[0].values() for part in plain_parts(own)]
+        if not all(map(is_readable, tensors)):
+            return cls.sampled(model)
+        layout = _digest(sorted((str(own.dtype), tuple(own.shape)) for own in tensors))
+        return dataclasses.replace(cls.sampled(model), layout=layout, contents=_digest(sorted(checksums(tensors))))
+
+    def to_json(self) -> dict[str, Any]:
+        is_redundant = agree(self.checkpoint, self.in_memory)
+        return vars(self) | {"checkpoint": {} if is_redundant else self.checkpoint}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "WeightsRecord":
+        samples = {name: samples_from_json(stored.get(name, {})) for name in ("checkpoint", "in_memory")}
+        digests = {name: str(stored.get(name, "")) for name in ("adapters", "layout", "contents")}
+        return cls(**samples, **digests)  # type: ignore[arg-type]
+
+    def has_weights_of(self, current: "WeightsRecord") -> bool | None:
+        """None if the two cannot be compared."""
+        if self.layout and self.layout == current.layout:
+            return self.contents == current.contents
+        if current.in_memory:
+            return agree(self.in_memory or self.checkpoint, current.in_memory)
+        # A config still names its checkpoint after the model has been changed in memory, so either may be meant.
+        verdicts = {agree(own, current.checkpoint) for own in (self.in_memory, self.checkpoint)} - {None}
+        return any(verdicts) if verdicts else None
+
+    def has_other_adapters_than(self, current: "WeightsRecord") -> bool:
+        return bool(self.adapters and current.adapters) and self.adapters != current.adapters
+
+
+def _weights_in_use(model: Any) -> tuple[dict[str, Tensor], list[Any]]:
+    """By name, without PEFT's idle adapters and without the names of its active ones; and those adapters' settings."""
+    weights, adapters = dict(model.named_parameters()), []
+    for name, module in model.named_modules():
+        if not hasattr(module, "adapter_layer_names"):
+            continue
+        is_idle = module.disable_adapters or getattr(module, "merged", False)
+        active = [] if is_idle else list(module.active_adapters)
+        for own_name, weight in module.named_parameters():
+            holder, adapter, *rest = (*own_name.split("."), "")
+            if holder in module.adapter_layer_names:
+                weights.pop(f"{name}.{own_name}", None)
+                if adapter in active:
+                    weights[".".join([name, holder, f"adapter{active.index(adapter)}", *rest])] = weight
+                    scale = getattr(module, "scaling", None)
+                    own_scale = scale.get(adapter) if isinstance(scale, dict) else scale
+                    adapters.append(repr((name.split(".")[-3:], holder, own_scale)))
+    return weights, sorted(adapters)
+
+
+def _digest(plain_values: Any) -> str:
+    return hashlib.sha256(repr(plain_values).encode()).hexdigest()[:32]
