@@ -1,4 +1,4 @@
-"""How a file knows its model."""
+"""What a model's config says of its shape and its context."""
 
 import json
 import math
@@ -6,6 +6,17 @@ from typing import Any
 
 import torch.distributed
 from transformers import PreTrainedConfig
+
+ModelOrConfig = torch.nn.Module | PreTrainedConfig
+
+
+def config_of(model_or_config: ModelOrConfig) -> PreTrainedConfig:
+    config = getattr(model_or_config, "config", None) if isinstance(model_or_config, torch.nn.Module) else model_or_config
+    if not isinstance(config, PreTrainedConfig):
+        raise TypeError(
+            f"TurboQuantCache takes a transformers model or its config (model.config), not a {type(model_or_config).__name__}."
+        )
+    return config
 
 
 def model_shape(config: PreTrainedConfig) -> dict[str, Any]:

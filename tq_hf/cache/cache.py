@@ -17,8 +17,9 @@ from tq_kernels.selection import require_backend
 from tq_kernels.tensors import send_by_value
 
 from ..checks import require_integer
+from ..identity.record import WeightsRecord
 from ..memory import held_bytes
-from ..model_shape import context_length, model_shape, require_same_model, rotary_settings, tensor_parallel_rank
+from ..model_shape import ModelOrConfig, config_of, context_length, model_shape, require_same_model, rotary_settings, tensor_parallel_rank
 from ..profiles.profile import Profile, allocation_of, fields_of, profile_in, require_its_model
 from ..recipes.adaptive import AdaptiveRecipe
 from ..recipes.options import MAX_TOKENS, Options
@@ -37,7 +38,7 @@ class TurboQuantCache(DynamicCache):
     """A DynamicCache that holds its history bit-packed, and attends straight from the packed pages.
 
     Args:
-        config: the model's config.
+        config: the model's config, or the model. Given the model, a saved file knows its weights exactly.
         bits: ceiling on what a packed value costs, scales and means included, averaged over keys and values. 2 to 8.
         key_bits, value_bits: the same ceiling for one side; a side without one gets `bits`.
         recipe: "adaptive", or the paper's "paper" and "paper-prod".
@@ -54,7 +55,7 @@ class TurboQuantCache(DynamicCache):
 
     def __init__(
         self,
-        config: PreTrainedConfig,
+        config: ModelOrConfig,
         *,
         bits: float = 4.0,
         key_bits: float | None = None,
@@ -74,6 +75,7 @@ class TurboQuantCache(DynamicCache):
         require_backend(backend)
         if max_cache_len is not None:
             max_cache_len = require_integer("max_cache_len", max_cache_len, 1, MAX_TOKENS)
+        model_or_config, config = config, config_of(config)
         require_decoder(config)
         super().__init__(config=config)
         text_config = config.get_text_config(decoder=True)
@@ -82,7 +84,8 @@ class TurboQuantCache(DynamicCache):
         self._rotary_settings = rotary_settings(config)
         self._image_layers = tuple(getattr(text_config, "cross_attention_layers", None) or ())
         self._skipped = checked_skips(skip_layers, len(self.layers))
-        self._profile = None if profile is None else _checked_profile(profile, config, options)
+        self._weights = WeightsRecord.of(model_or_config)
+        self._profile = None if profile is None else _checked_profile(profile, config, self._weights, options)
         self._settings = Settings(options, backend, text_config._attn_implementation == "flex_attention")
         self._config = config
         self._max_cache_len = max_cache_len
@@ -257,7 +260,7 @@ class TurboQuantCache(DynamicCache):
     @classmethod
     def estimate(
         cls,
-        config: PreTrainedConfig,
+        config: ModelOrConfig,
         tokens: int,
         *,
         batch_size: int = 1,
@@ -269,6 +272,7 @@ class TurboQuantCache(DynamicCache):
         dtype is the model's: by default the config's, or else float32.
         """
         options["backend"] = "auto"
+        config = config_of(config)
         cache = cls(config, **options)
         tokens = require_integer("tokens", tokens, 1, cache._max_cache_len or MAX_TOKENS)
         batch_size = require_integer("batch_size", batch_size, 1)
@@ -301,6 +305,7 @@ class TurboQuantCache(DynamicCache):
             "exact_windows": self._has_exact_windows,
             "model": self._model_shape,
             "rotary": self._rotary_settings,
+            "weights": self._weights.to_json(),
             "shard": self._shard(),
             "metadata": _checked_metadata(self.metadata if metadata is None else metadata),
         }
@@ -318,25 +323,33 @@ class TurboQuantCache(DynamicCache):
     def load(
         cls,
         path: str | os.PathLike[str],
-        config: PreTrainedConfig,
+        config: ModelOrConfig,
         device: str | torch.device = "cpu",
         *,
         backend: str = "auto",
+        check_model: bool = True,
     ) -> "TurboQuantCache":
-        """The cache that `save` wrote, for a model with this config."""
+        """The cache that `save` wrote, for this model or the one with this config.
+
+        check_model: refuse a file that other weights made. Another shape is always refused.
+        """
         require_backend(backend)
+        weights, config = WeightsRecord.of(config), config_of(config)
         with saving.FORMAT.reading(path, torch.device(device)) as file:
             header = file.header
             require_same_model(header["model"], model_shape(config))
             if "rotary" in header:
                 require_same_model({"rope_parameters": header["rotary"]}, {"rope_parameters": rotary_settings(config)})
+            stored_weights = WeightsRecord.from_json(header.get("weights", {}))
+            if check_model:
+                _require_same_weights(stored=stored_weights, current=weights)
             if (shard := header.get("shard")) and tensor_parallel_rank(shard["ranks"]) != shard["rank"]:
                 raise ValueError(
                     "it holds the heads of tensor-parallel rank {rank} of {ranks}, which this process is not. "
                     "Give each rank a file of its own.".format(**shard)
                 )
             _require_sensible_size(header["options"].get("max_cache_len"), config)
-            profile = profile_in(file) if "profile" in header else None
+            profile = profile_in(file, check_model=False) if "profile" in header else None
             cache = cls(
                 config, **header["options"], skip_layers=header["skip_layers"], profile=profile, backend=backend
             )
@@ -349,6 +362,7 @@ class TurboQuantCache(DynamicCache):
                 plans = {layer.index: layer.store.plan for layer in cache._packed_layers() if layer.store}
                 cache._settings.options = dataclasses.replace(options, allocation=options.allocation.following(plans))
             cache.metadata = _checked_metadata(header.get("metadata", {}))
+            cache._weights = weights.completed_by(stored_weights) if check_model else weights
         return cache
 
 
@@ -363,6 +377,19 @@ def _checked_metadata(metadata: Any) -> dict[str, str]:
     return dict(metadata)
 
 
+def _require_same_weights(*, stored: WeightsRecord, current: WeightsRecord) -> None:
+    if stored.has_other_adapters_than(current):
+        difference = "other adapters"
+    elif stored.has_weights_of(current) is False:
+        difference = "other weights"
+    else:
+        return
+    raise ValueError(
+        f"it was made by a model with {difference}, so its keys are not this model's. Fill a new cache with this "
+        "model, or pass check_model=False to open it all the same."
+    )
+
+
 def _require_sensible_size(max_cache_len: int | None, config: PreTrainedConfig) -> None:
     """Loading allocates it at once, however small the file is."""
     if max_cache_len is not None:
@@ -370,8 +397,6 @@ def _require_sensible_size(max_cache_len: int | None, config: PreTrainedConfig) 
 
 
 def require_decoder(config: PreTrainedConfig) -> None:
-    if not isinstance(config, PreTrainedConfig):
-        raise TypeError(f"TurboQuantCache takes the model's config (model.config), not a {type(config).__name__}.")
     if getattr(config, "is_encoder_decoder", False):
         raise ValueError(
             f"TurboQuantCache serves decoder-only models, and {config.model_type} is an encoder-decoder. "
@@ -379,7 +404,7 @@ def require_decoder(config: PreTrainedConfig) -> None:
         )
 
 
-def _checked_profile(profile: Any, config: PreTrainedConfig, options: Options) -> Profile:
+def _checked_profile(profile: Any, config: PreTrainedConfig, weights: WeightsRecord, options: Options) -> Profile:
     if not isinstance(options.recipe, AdaptiveRecipe) or options.ceilings.key_bits or options.ceilings.value_bits:
         raise ValueError(
             "A profile divides `bits` among heads and sides, so it takes no recipe, key_bits or value_bits."
@@ -387,5 +412,5 @@ def _checked_profile(profile: Any, config: PreTrainedConfig, options: Options) -
     if not isinstance(profile, Profile | str | os.PathLike):
         raise TypeError(f"profile must be a Profile or the path of one, not a {type(profile).__name__}.")
     profile = profile if isinstance(profile, Profile) else Profile.load(profile)
-    require_its_model(profile, config)
+    require_its_model(profile, config, weights)
     return profile

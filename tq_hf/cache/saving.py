@@ -13,7 +13,7 @@ from ..files.container import FilePath, Format
 from .layer import PackedLayer
 from .paging import pages_of
 
-FORMAT = Format("tq-hf cache", version=5, first_fully_checked=4)
+FORMAT = Format("tq-hf cache", version=6, first_fully_checked=4)
 _KINDS = {
     "packed": ("GrowingLayer", "FixedLayer"),
     "full": ("DynamicLayer", "SkippedLayer", "StaticLayer"),

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
-from transformers import PreTrainedConfig
+from torch.nn import Module
 
+from ..model_shape import config_of
 from .checkpoints import checkpoint_samples
 from .checksums import checksums, is_readable, plain_parts
 from .samples import Samples, Weight, agree, samples_from_json, samples_of
@@ -24,8 +25,16 @@ class WeightsRecord:
     contents: str = ""  # and of all their bytes
 
     @classmethod
-    def of_config(cls, config: PreTrainedConfig) -> "WeightsRecord":
-        return cls(checkpoint=checkpoint_samples(config))
+    def of(cls, model_or_config: Any) -> "WeightsRecord":
+        """All that can be known. Given a model, it reads every weight."""
+        if not isinstance(model_or_config, Module):
+            return cls(checkpoint=checkpoint_samples(config_of(model_or_config)))
+        sampled = cls.sampled(model_or_config)
+        tensors = [part for own in _weights_in_use(model_or_config)[0].values() for part in plain_parts(own)]
+        if not all(map(is_readable, tensors)):
+            return sampled
+        layout = _digest(sorted((str(own.dtype), tuple(own.shape)) for own in tensors))
+        return dataclasses.replace(sampled, layout=layout, contents=_digest(sorted(checksums(tensors))))
 
     @classmethod
     def sampled(cls, model: Any) -> "WeightsRecord":
@@ -33,19 +42,14 @@ class WeightsRecord:
         weights, adapters = _weights_in_use(model)
         plain = [(name, own) for name, own in weights.items() if is_readable(own) and next(plain_parts(own)) is own]
         return cls(
-            checkpoint=checkpoint_samples(model.config),
+            checkpoint=checkpoint_samples(config_of(model)),
             in_memory=samples_of(Weight(name, own.shape, own.data) for name, own in plain),
             adapters=_digest(adapters),
         )
 
-    @classmethod
-    def whole(cls, model: Any) -> "WeightsRecord":
-        """It reads every weight."""
-        tensors = [part for own in _weights_in_use(model)[0].values() for part in plain_parts(own)]
-        if not all(map(is_readable, tensors)):
-            return cls.sampled(model)
-        layout = _digest(sorted((str(own.dtype), tuple(own.shape)) for own in tensors))
-        return dataclasses.replace(cls.sampled(model), layout=layout, contents=_digest(sorted(checksums(tensors))))
+    def completed_by(self, other: "WeightsRecord") -> "WeightsRecord":
+        """With what another record of the same weights knows besides."""
+        return WeightsRecord(**{name: own or getattr(other, name) for name, own in vars(self).items()})
 
     def to_json(self) -> dict[str, Any]:
         is_redundant = agree(self.checkpoint, self.in_memory)

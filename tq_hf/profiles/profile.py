@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import json
 import os
 import warnings
 from collections.abc import Iterable
@@ -16,6 +17,7 @@ from tq_kernels.sdpa import without_cudnn
 
 from ..checks import MAX_DIM, require_integer
 from ..files.container import Format, OpenFile
+from ..identity.record import WeightsRecord
 from ..model_shape import model_shape
 from ..recipes.adaptive import split_points
 from ..recipes.options import Allocation
@@ -24,7 +26,7 @@ from .allocation import Sensitivity, allocate
 from .passages import built_in_texts
 from .sensitivity import FEWEST_TOKENS, measure_passage
 
-_FORMAT = Format("tq-hf profile", version=2, first_fully_checked=2)
+_FORMAT = Format("tq-hf profile", version=3, first_fully_checked=2)
 _MOST_TOKENS = 2176  # of a passage
 _MOST_TEXTS = 1000
 _MOST_HEADS = 1 << 14  # in all layers
@@ -36,10 +38,12 @@ class Profile:
     Make one with `Profile.measure` or `Profile.load`. One profile serves every `bits`.
     """
 
-    def __init__(self, header: dict[str, Any], sensitivity: Sensitivity) -> None:
+    def __init__(self, header: dict[str, Any], sensitivity: Sensitivity, *, check_model: bool = True) -> None:
         self._header = header
         self._sensitivity = sensitivity
-        contents = repr(header).encode() + b"".join(tensor.numpy().tobytes() for tensor in sensitivity)
+        self._weights = WeightsRecord.from_json(header["weights"])
+        self._checks_model = check_model
+        contents = json.dumps(header, sort_keys=True).encode() + b"".join(tensor.numpy().tobytes() for tensor in sensitivity)
         self._digest = hashlib.sha256(contents).digest()
 
     def __eq__(self, other: object) -> bool:
@@ -71,6 +75,7 @@ class Profile:
         header = {
             "name": model.config.name_or_path,
             "model": _identity(model.config),
+            "weights": WeightsRecord.sampled(model).to_json(),
             "layers": measured[0].layers,
             "key_dim": measured[0].key_dim,
             "value_dim": measured[0].value_dim,
@@ -82,9 +87,14 @@ class Profile:
         _FORMAT.write(path, *fields_of(self))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Profile":
+    def load(cls, path: str | os.PathLike[str], *, check_model: bool = True) -> "Profile":
+        """check_model: a cache for a model with other weights refuses this profile."""
         with _FORMAT.reading(path, torch.device("cpu")) as file:
-            return profile_in(file)
+            return profile_in(file, check_model=check_model)
+
+
+def for_any_weights(profile: Profile) -> Profile:
+    return Profile(profile._header, profile._sensitivity, check_model=False)
 
 
 def fields_of(profile: Profile) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -93,11 +103,12 @@ def fields_of(profile: Profile) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return {"profile": profile._header}, tensors
 
 
-def profile_in(file: OpenFile) -> Profile:
+def profile_in(file: OpenFile, *, check_model: bool) -> Profile:
     stored = file.header["profile"]
     header: dict[str, Any] = {
         "name": str(stored["name"]),
         "model": dict(stored["model"]),
+        "weights": stored.get("weights", {}),
         "layers": [require_integer("A layer's index", layer, 0) for layer in stored["layers"]],
         **{name: require_integer(name, stored[name], 8, MAX_DIM) for name in ("key_dim", "value_dim")},
     }
@@ -115,7 +126,7 @@ def profile_in(file: OpenFile) -> Profile:
 
     key_dim, value_dim = header["key_dim"], header["value_dim"]
     keys, values = matrices("keys", key_dim, 1.001), matrices("values", value_dim, 1.001)  # shares of a total
-    return Profile(header, Sensitivity(keys, values, matrices("logits", key_dim, 1e30)))
+    return Profile(header, Sensitivity(keys, values, matrices("logits", key_dim, 1e30)), check_model=check_model)
 
 
 def head_shares(profile: Profile) -> dict[int, list[float]]:
@@ -124,7 +135,7 @@ def head_shares(profile: Profile) -> dict[int, list[float]]:
     return dict(zip(profile._header["layers"], shares.tolist(), strict=True))
 
 
-def require_its_model(profile: Profile, config: PreTrainedConfig) -> None:
+def require_its_model(profile: Profile, config: PreTrainedConfig, weights: WeightsRecord) -> None:
     own, other = profile._header, {"name": config.name_or_path, "model": _identity(config)}
     for field, value in own["model"].items():
         if other["model"].get(field) != value:
@@ -134,8 +145,15 @@ def require_its_model(profile: Profile, config: PreTrainedConfig) -> None:
             )
     if max(own["layers"]) >= other["model"]["num_hidden_layers"]:
         raise ValueError(f"This profile has a layer {max(own['layers'])}, which {_title(other)} does not.")
+    is_its_model = not profile._checks_model or profile._weights.has_weights_of(weights)
+    if is_its_model is False:
+        raise ValueError(
+            f"This profile was measured on {_title(own)}, and {_title(other)} has other weights. Another model's "
+            "profile can be worse than none. Measure one with Profile.measure or `tq-eval profile`, or open this one "
+            "with Profile.load(path, check_model=False)."
+        )
     names = {os.path.basename(header["name"].rstrip("/\\")).lower() for header in (own, other)}
-    if len(names - {""}) > 1:
+    if is_its_model is None and len(names - {""}) > 1:
         warnings.warn(
             f"This profile was measured on {_title(own)}. {_title(other)} has the same shape, but if its weights "
             "differ, measure a profile for it.",

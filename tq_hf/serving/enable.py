@@ -9,7 +9,7 @@ import math
 import numbers
 import warnings
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,8 +19,11 @@ from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedModel
 
 from ..cache.cache import TurboQuantCache, require_decoder
 from ..cache.compat import CACHE_KEYWORD, require_continuous_batching
+from ..identity.record import WeightsRecord
+from ..identity.scopes import current_scope, owner_of
+from ..identity.state import ModelState, state_of
 from ..model_shape import stable_rotary_length
-from ..profiles.profile import Profile
+from ..profiles.profile import Profile, for_any_weights
 from . import attention, reusable
 from .basis import Basis, fit_basis
 from .prefixes import PrefixCache
@@ -49,11 +52,16 @@ def enable(model: Any, *, prefix_cache: float | None = None, **options: Any) -> 
         raise ValueError(f"prefix_cache must be a number of bytes, such as 2 << 30, not {prefix_cache!r}.")
     if isinstance(options.get("skip_layers"), Iterable):
         options["skip_layers"] = tuple(options["skip_layers"])  # it is read again for every cache
-    checked = TurboQuantCache(model.config, **options)
-    profile: Profile | None = checked._profile
+    profile = _checked_profile(model, options)
     if isinstance(earlier, Enabled):
         earlier.remove()
     return Enabled(model, options | {"profile": profile}, PrefixCache(int(prefix_cache)) if prefix_cache else None)
+
+
+def _checked_profile(model: Any, options: dict[str, Any]) -> Profile | None:
+    """It also checks the other options. The profile is checked only here, so the model may go on to be trained."""
+    profile = TurboQuantCache(model.config if options.get("profile") is None else model, **options)._profile
+    return None if profile is None else for_any_weights(profile)
 
 
 def require_compressible(model: Any) -> None:
@@ -74,9 +82,9 @@ _REPLACED = ("_prepare_cache_for_generation", "init_continuous_batching")
 class _Call:
     """A `generate` call that may start from a kept prefix. Its cache is set if it turns out to be a plain one."""
 
-    owner: "Enabled"
+    handle: "Enabled"
     prompt: np.ndarray
-    model_state: Hashable
+    owner: bytes
     cache: TurboQuantCache | None = None
 
 
@@ -95,7 +103,7 @@ class Enabled:
     def __init__(self, model: Any, options: dict[str, Any], prefixes: PrefixCache | None) -> None:
         self._model, self._prefixes = model, prefixes
         self._shadowed = _REPLACED if prefixes is None else (*_REPLACED, "generate")
-        self._basis: dict[int, Basis] | None = None
+        self._basis: tuple[ModelState, dict[int, Basis]] | None = None
         self._options = options
         self._own_attention = model.config.get_text_config(decoder=True)._attn_implementation
         self._changed_attention = attention.is_needed(model)
@@ -157,11 +165,16 @@ class Enabled:
     def _can_continue(self) -> bool:
         return reusable.can_continue(self._model)
 
+    def _call_for(self, prompt: np.ndarray) -> _Call | None:
+        if not self._can_continue or (state := state_of(self._model)).doubt is not None:
+            return None
+        return _Call(self, prompt, owner_of(state.digest, scope=current_scope.get()))
+
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
         model, prefixes = self._model, self._prefixes
         arguments = dict(zip(("inputs", "generation_config"), args, strict=False)) | kwargs
         prompt = reusable.prompt_of(model, arguments) if len(args) <= 2 else None
-        call = _Call(self, prompt, reusable.model_state(model)) if prompt is not None and self._can_continue else None
+        call = None if prompt is None else self._call_for(prompt)
         outer = _current_call.set(call)
         try:
             output = type(model).generate(model, *args, **kwargs)
@@ -172,7 +185,7 @@ class Enabled:
             length = int(call.cache.get_seq_length())
             if len(call.prompt) <= length <= len(sequence) <= stable_rotary_length(model.config):
                 is_held = not isinstance(output, torch.Tensor) or "max_cache_len" in self._options
-                prefixes.keep(sequence[:length].copy(), call.model_state, call.cache, is_held=is_held)
+                prefixes.keep(sequence[:length].copy(), call.owner, call.cache, is_held=is_held)
         return output
 
     def _prepare_cache_for_generation(
@@ -194,11 +207,11 @@ class Enabled:
             return result
         call, cache = _current_call.get(), None
         if call is not None and (
-            call.owner is not self or not reusable.is_plain(config, mode, model_kwargs, call.prompt)
+            call.handle is not self or not reusable.is_plain(config, mode, model_kwargs, call.prompt)
         ):
             call = None
         if call is not None and self._prefixes is not None:
-            cache = self._prefixes.start_from(call.prompt, call.model_state)
+            cache = self._prefixes.start_from(call.prompt, call.owner)
         if cache is None:
             cache = self._new_cache()
             for index, layer in enumerate(made.layers):
@@ -208,6 +221,8 @@ class Enabled:
                     cache.layers[index].record_past = True
         if call is not None:
             call.cache = cache
+        if config.return_dict_in_generate:
+            self._sign(cache)
         model_kwargs[CACHE_KEYWORD] = cache
         return result
 
@@ -223,7 +238,13 @@ class Enabled:
         if not use_cache or any(isinstance(argument, Cache) for argument in args):
             return None
         others = {name: value for name, value in kwargs.items() if name not in ("cache", "past_key_values")}
-        return args, others | {CACHE_KEYWORD: self._new_cache()}
+        return args, others | {CACHE_KEYWORD: self._sign(self._new_cache())}
+
+    @torch.compiler.disable
+    def _sign(self, cache: TurboQuantCache) -> TurboQuantCache:
+        """The caller will get this cache, and may save it. A config does not show that a model was trained."""
+        cache._weights = WeightsRecord.sampled(self._model)
+        return cache
 
     def _init_continuous_batching(self, *args: Any, **kwargs: Any) -> Any:
         require_continuous_batching()
@@ -231,7 +252,7 @@ class Enabled:
 
         return start_manager(self._model, self._new_cache(), self._model_basis, *args, **kwargs)
 
-    def _model_basis(self) -> dict[int, Basis]:
-        if self._basis is None:
-            self._basis = fit_basis(self._model, self._options)
-        return self._basis
+    def _model_basis(self, state: ModelState) -> dict[int, Basis]:
+        if self._basis is None or self._basis[0] != state:
+            self._basis = state, fit_basis(self._model, self._options)
+        return self._basis[1]

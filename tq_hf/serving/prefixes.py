@@ -2,7 +2,6 @@
 
 import copy
 import threading
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,17 +23,17 @@ class _Entry:
     """Nothing changes its cache, so threads may copy it at once."""
 
     tokens: np.ndarray
-    model_state: Hashable
+    owner: bytes  # a digest of the model's state and the client's scope
     cache: TurboQuantCache
     nbytes: int
     fewest_tokens: int  # that a crop can leave
 
-    def usable_tokens(self, prompt: np.ndarray, model_state: Hashable) -> int:
+    def usable_tokens(self, prompt: np.ndarray, owner: bytes) -> int:
         """The prompt's last token is always left to read."""
         count = min(len(self.tokens), len(prompt) - 1)
         differences = np.flatnonzero(self.tokens[:count] != prompt[:count])
         common = int(differences[0]) if len(differences) else count
-        if model_state != self.model_state or common < self.fewest_tokens:
+        if owner != self.owner or common < self.fewest_tokens:
             return 0
         # A crop makes no packed token exact again, so the newest `window` are read again with the rest of their page.
         policy = self.cache._settings.options.recipe.policy
@@ -53,10 +52,10 @@ class PrefixCache:
     def __reduce__(self) -> tuple[type, tuple[int]]:
         return PrefixCache, (self.most_bytes,)  # a copy of the model starts with none
 
-    def start_from(self, prompt: np.ndarray, model_state: Hashable) -> TurboQuantCache | None:
+    def start_from(self, prompt: np.ndarray, owner: bytes) -> TurboQuantCache | None:
         """A cache of its own that holds the longest known start of the prompt."""
         with self._lock:
-            usable = {entry: entry.usable_tokens(prompt, model_state) for entry in self._entries}
+            usable = {entry: entry.usable_tokens(prompt, owner) for entry in self._entries}
             best = max(usable, key=usable.__getitem__, default=None)
             if best is None or not usable[best]:
                 return None
@@ -67,14 +66,14 @@ class PrefixCache:
             cache.crop(usable[best] - len(best.tokens))
         return cache
 
-    def keep(self, tokens: np.ndarray, model_state: Hashable, cache: TurboQuantCache, *, is_held: bool) -> None:
+    def keep(self, tokens: np.ndarray, owner: bytes, cache: TurboQuantCache, *, is_held: bool) -> None:
         """`is_held` says that someone else may go on to change the cache."""
         if (nbytes := cache.nbytes + tokens.nbytes) > self.most_bytes:
             return
         fewest_tokens = max(_fewest_kept(layer, len(tokens)) for layer in cache.layers)
         if is_held:
             cache = copy.deepcopy(cache)
-        new = _Entry(tokens, model_state, cache, nbytes, fewest_tokens)
+        new = _Entry(tokens, owner, cache, nbytes, fewest_tokens)
         with self._lock:
             self._entries = [*(entry for entry in self._entries if not _replaces(new, entry)), new]
             while sum(entry.nbytes for entry in self._entries) > self.most_bytes:
@@ -89,5 +88,5 @@ def _fewest_kept(layer: Any, length: int) -> int:
 
 def _replaces(new: _Entry, old: _Entry) -> bool:
     """As a chat's next turn does the one before it."""
-    is_continued = new.model_state == old.model_state and np.array_equal(new.tokens[: len(old.tokens)], old.tokens)
+    is_continued = new.owner == old.owner and np.array_equal(new.tokens[: len(old.tokens)], old.tokens)
     return is_continued and new.fewest_tokens <= len(old.tokens)

@@ -1,6 +1,5 @@
 """When the tokens of a `generate` call are all that its cache depends on. Any doubt is a miss, which is only slower."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -8,8 +7,6 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, GenerationConfig
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
-
-from tq_kernels.torch_private import write_count
 
 from ..cache.compat import CACHE_KEYWORD
 from ..model_shape import stable_rotary_length
@@ -42,19 +39,6 @@ def is_plain(config: Any, mode: Any, model_kwargs: dict[str, Any], prompt: np.nd
     mask = model_kwargs.get("attention_mask")
     is_unpadded = mask is None or (mask.shape == (1, len(prompt)) and bool(mask.all()))
     return is_unpadded and not any(getattr(config, field, None) for field in _HARMFUL)
-
-
-def model_state(model: Any) -> Hashable:
-    """Changes when weights are trained, loaded or moved, or another adapter is active."""
-    weights = [(own.data_ptr(), 0 if own.is_inference() else write_count(own)) for own in model.parameters()]
-    adapters = [
-        repr([getattr(module, name, None) for name in ("active_adapters", "disable_adapters", "merged", "scaling")])
-        for module in model.modules()
-        if hasattr(module, "adapter_layer_names")
-    ]
-    device = model.device.type
-    casting = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-    return hash((*weights, *adapters, casting))
 
 
 def can_continue(model: Any) -> bool:
