@@ -139,7 +139,7 @@ def test_scales_of_one_byte_keep_their_values_when_a_cropped_page_gets_larger_to
     keys, values = torch.randn(2, 1, 1, 128, 16) * torch.logspace(0, 0.5, 128)[:, None]
     add(backend, store, keys, values)
     assert store.pool.block(0).scales.dtype == torch.uint8
-    editing.crop(store, length=128, packed=128, kept=40)
+    editing.crop(store, packed=128, kept=40)
     before = held(store)
     values[:, :, 90] = torch.nan
     add(backend, store, 9 * keys[:, :, 40:], 9 * values[:, :, 40:])

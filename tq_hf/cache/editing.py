@@ -104,13 +104,17 @@ def clear(store: Store, rows: slice = slice(None)) -> None:
             getattr(store.rows, name)[rows] = tensor
 
 
-def crop(store: Store, *, length: int, packed: int, kept: int) -> None:
-    """Keep the first `kept` of `length` tokens, in place."""
+def forget_queries(store: Store) -> None:
+    with plain_tensors(store.device):
+        store.rows.query_squares.zero_()
+        store.rows.query_counts.zero_()
+
+
+def crop(store: Store, *, packed: int, kept: int) -> None:
+    """Keep the first `kept` tokens, in place."""
     rows = store.rows
     with plain_tensors(store.device):
         store.count(Count.LENGTH).fill_(kept)
-        rows.query_squares.mul_(kept / length)  # which queries went is not known, so all lose the same share
-        rows.query_counts.mul_(kept / length)
         if kept >= packed:
             return
         store.count(Count.PACKED).fill_(kept)

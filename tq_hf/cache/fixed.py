@@ -182,9 +182,9 @@ class FixedLayer(PackedLayer):
                 self._counted = (length, due)
                 self.ask_for_fit()
 
-    def _crop(self, store: Store, *, length: int, packed: int, kept: int) -> None:
+    def _crop(self, store: Store, *, packed: int, kept: int) -> None:
         self._oldest = self.oldest()
-        editing.crop(store, length=length, packed=packed, kept=kept)
+        editing.crop(store, packed=packed, kept=kept)
         self._counted, self._length_bound = (kept, min(packed, kept)), kept
         if kept < packed:
             self._forget_fit()

@@ -111,7 +111,7 @@ class GrowingLayer(PackedLayer):
             self._prepare_to_change()
             self.store = self._without_unneeded_pages(self.store)
 
-    def _crop(self, store: Store, *, length: int, packed: int, kept: int) -> None:
+    def _crop(self, store: Store, *, packed: int, kept: int) -> None:
         """On a copy of what changes, so that earlier stand-ins keep their tokens."""
         if kept < packed:
             self.ledger.release_from(page_count(kept))
@@ -119,7 +119,7 @@ class GrowingLayer(PackedLayer):
             self.packed = kept
             self._forget_fit()
         self.store = editing.with_tail(store, max(1, kept - self.packed), range(self.packed, kept))
-        editing.crop(self.store, length=length, packed=packed, kept=kept)
+        editing.crop(self.store, packed=packed, kept=kept)
         self.length = kept
 
     def _select(self, selection: Store) -> None:

@@ -98,7 +98,7 @@ class PackedLayer(DynamicLayer):
     def _pack(self, store: Store, observed: Observed) -> None: ...
 
     @abstractmethod
-    def _crop(self, store: Store, *, length: int, packed: int, kept: int) -> None: ...
+    def _crop(self, store: Store, *, packed: int, kept: int) -> None: ...
 
     @abstractmethod
     def _select(self, selection: Store) -> None:
@@ -339,13 +339,25 @@ class PackedLayer(DynamicLayer):
     def _keep_first(self, kept: int) -> None:
         store, (length, packed) = self.store, self.lengths()
         assert store is not None
+        if kept >= length:
+            return
+        if not (self.record_past and length - kept <= CROP_ROOM):  # the queries of rejected drafts are worth keeping
+            editing.forget_queries(store)  # they are summed, so those of the tokens that go cannot be taken out
         if kept < packed and not store.policy.packable(kept) and not self.oldest():
             # A fresh cache would have packed nothing yet. The basis and the mean came from tokens that are going.
-            keys, values = (operations.read(self.backend, store, side, 0, kept) for side in (KEYS, VALUES))
+            tokens = self._decoded(store, start=0, stop=kept)
             self._clear()
-            self._add(keys, values)
-        elif kept < length:
-            self._crop(store, length=length, packed=packed, kept=kept)
+            self._add(*tokens)
+        elif kept < packed and (rest := kept % store.policy.granule):
+            # The last page's mean came partly from tokens that are going, so the others go back to the tail.
+            tokens = self._decoded(store, start=kept - rest, stop=kept)
+            self._crop(store, packed=packed, kept=kept - rest)
+            self._add(*tokens)
+        else:
+            self._crop(store, packed=packed, kept=kept)
+
+    def _decoded(self, store: Store, *, start: int, stop: int) -> list[Tensor]:
+        return [operations.read(self.backend, store, side, start, stop) for side in (KEYS, VALUES)]
 
     def _add(self, keys: Tensor, values: Tensor) -> None:
         self._pack(self._append(keys, values).store, Observed())

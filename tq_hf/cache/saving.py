@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin
 
+from tq_kernels.format import PAGE
+from tq_kernels.pool import Pool
 from tq_kernels.store import Count
+from tq_kernels.torch_backend.codes import erase_from
 
 from ..files.codecs import CodecWriter
 from ..files.container import FilePath, Format
@@ -84,10 +87,15 @@ def _packed_fields(layer: PackedLayer, codecs: CodecWriter) -> Fields:
     entry = {"oldest": layer.oldest(), "packed": packed, "recent": length - packed}
     entry_codecs = {"codecs": codecs.numbers(store.pool.codebook), "blocks": store.plan.blocks}
     held, page_table = torch.from_numpy(pages_of(store, range(layer.oldest(), packed))).unique(return_inverse=True)
+    # Slots that are not in use may still hold tokens that were cropped, or that came before a reset.
+    pool = Pool(store.pool.codebook, store.pool.pages[held.long()].cpu())
+    if packed % PAGE and len(held):
+        erase_from(pool, page_table[:, -1].unique(), packed % PAGE)
+    is_free = (rows.sink_positions < 0)[..., None, None]
     return entry | entry_codecs, {
-        "pages": store.pool.pages[held.long()].cpu(),
+        "pages": pool.pages,
         "page_table": page_table.int(),
-        "sinks": rows.exact[:, : store.sink_slots],
+        "sinks": rows.exact[:, : store.sink_slots].masked_fill(is_free, 0),
         "tail": rows.exact[:, store.tail_slot(torch.arange(packed, length, device=store.device))],
         "sink_positions": rows.sink_positions,
         "order": rows.order,

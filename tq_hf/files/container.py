@@ -3,8 +3,6 @@
 import hashlib
 import json
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,6 +17,7 @@ from torch import Tensor
 from tq_kernels.tensors import plain_tensors
 
 from ..checks import require_integer
+from .replacing import replacing
 
 FilePath = str | os.PathLike[str]
 
@@ -62,14 +61,8 @@ class Format:
         metadata = {"format": self.kind, "version": str(self.version), "header": text}
         metadata["sha256"] = self.checksum(metadata, tensors)
         try:
-            with tempfile.TemporaryDirectory(dir=target.parent, prefix=".tq-") as folder:
-                partial, ordinary = Path(folder, "partial"), Path(folder, "ordinary")
+            with replacing(target) as partial:
                 save_file(tensors, partial, metadata)
-                with partial.open("rb+") as written:
-                    os.fsync(written.fileno())
-                ordinary.touch()  # has the mode that the umask gives; safetensors makes its files private
-                shutil.copymode(target if target.is_file() else ordinary, partial)
-                partial.replace(target)
         except OSError as error:
             raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from None
         except SafetensorError as error:

@@ -1,7 +1,7 @@
 """Taking off the mean that many models' embeddings share, with no training step.
 
-A vector x is coded as x - c, for the mean c of the vectors seen so far. The mean is taken again each time their number
-doubles, so there are few centres. A query has much of the mean too, and would magnify the coding error along it. So
+A vector x is coded as x - c, for the mean c of the vectors held. The mean is taken again from a sample of them when their
+number has doubled or some were removed, so no running sum remembers a removed one. A query has much of the mean too, and would magnify the coding error along it. So
 each vector also keeps `along` = u · (x - decoded), for u = c / |c|, and q · x ≈ q · decoded + (q · u) · along.
 """
 
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tq_kernels.format import PAGE
+from tq_kernels.format import PAGE, page_count
 from tq_kernels.pool import Pool
 
 from ..checks import require_integer
@@ -19,6 +19,12 @@ from ..files.container import OpenFile
 from . import pages
 
 _LEAST_COSINE = 0.02  # between unrelated vectors; below it, a centre gains less than its five bytes a vector cost
+_FEWEST_VECTORS = 32  # a mean of fewer would give each of them away
+_SAMPLE = 1024
+_LONGEST = 4.0  # times the median length. A longer vector has no say in the mean
+_STEP = 4.0  # standard errors, to which a mean is rounded so that no one vector can be read from it
+_LEAST_GAIN = 0.01  # of the variance, for a new centre to be made
+_MOST_CENTRES = 256
 
 
 class Centres:
@@ -32,9 +38,7 @@ class Centres:
         self.centres = torch.zeros((1, dim), dtype=torch.float32, device=device)
         self.which = self.centres.new_zeros(0, dtype=torch.uint8)
         self.along = self.centres.new_zeros(0)
-        self.total = torch.zeros(dim, dtype=torch.float64, device="cpu")
-        self.squares = 0.0
-        self.seen = self.seen_at_last_look = 0
+        self.count_at_last_look = 0
 
     @property
     def is_used(self) -> bool:
@@ -45,20 +49,41 @@ class Centres:
             self.which = torch.nn.functional.pad(self.which, (0, slots - len(self.which)))
             self.along = torch.nn.functional.pad(self.along, (0, slots - len(self.along)))
 
-    def _look_at(self, vectors: Tensor) -> None:
-        self.total += vectors.sum(0).cpu()
-        self.squares += float(torch.linalg.vector_norm(vectors)) ** 2
-        self.seen += len(vectors)
-        if self.seen < max(2, 2 * self.seen_at_last_look):
+    def _sample(self, pool: Pool, held: int, new: Tensor) -> Tensor:
+        """float64 [vectors, dim], rotated, drawn evenly from the held ones and the new."""
+        rotation, stride = _rotation(pool), max(1, (held + len(new)) // _SAMPLE)
+        parts = [new[::stride] @ rotation.T]
+        if held:
+            page_ids = torch.arange(0, page_count(held), stride, device=new.device)
+            slots = (page_ids[:, None] * PAGE + torch.arange(PAGE, device=new.device)).flatten()
+            decoded, slots = pages.coords(pool, page_ids)[slots < held], slots[slots < held]
+            if self.is_used:
+                decoded += self.along[slots, None] * (self._directions() @ rotation.T)[self.which[slots].long()]
+            parts.append(decoded[: max(1, held // stride)])
+        return torch.cat(parts).cpu().double()
+
+    def _look_at(self, pool: Pool, held: int, new: Tensor) -> None:
+        if held + len(new) < max(_FEWEST_VECTORS, 2 * self.count_at_last_look) or len(self.centres) >= _MOST_CENTRES:
             return
-        self.seen_at_last_look = self.seen
-        between_pairs = (float(self.total.square().sum()) - self.squares) / (self.seen - 1)
-        by_chance = 6 / (self.seen * math.sqrt(len(self.total)))
-        if math.inf > between_pairs > (_LEAST_COSINE + by_chance) * self.squares:
-            self.centres = torch.cat([self.centres, (self.total / self.seen).to(self.centres)[None]])
+        self.count_at_last_look = held + len(new)
+        sample, rotation = self._sample(pool, held, new), _rotation(pool)
+        lengths = sample.norm(dim=1)
+        sample = sample[lengths <= _LONGEST * lengths.nanmedian()]
+        if len(sample) < _FEWEST_VECTORS // 2:
+            return
+        (count, dim), mean, variance = sample.shape, sample.mean(0), float(sample.var(0).sum())
+        by_chance = 6 / (count * math.sqrt(dim))
+        if mean.square().sum() - variance / count <= (_LEAST_COSINE + by_chance) * sample.square().sum() / count:
+            mean.zero_()
+        if step := _STEP * math.sqrt(variance / dim / count):
+            mean = (mean / step).round() * step
+        centre = mean.to(rotation) @ rotation
+        change = float((centre - self.centres[-1]).cpu().double().square().sum())
+        if math.inf > change > (_LEAST_GAIN + 2 * (1 + _STEP**2 / 12) / count) * variance:
+            self.centres = torch.cat([self.centres, centre[None]])
 
     def write(self, pool: Pool, start: int, vectors: Tensor) -> None:
-        self._look_at(vectors)
+        self._look_at(pool, start, vectors)
         if not self.is_used:
             return pages.write(pool, start, vectors)
         if not len(self.which):
@@ -84,28 +109,40 @@ class Centres:
         if self.is_used:
             self.which[targets], self.along[targets] = self.which[sources], self.along[sources]
 
+    def keep_first(self, count: int) -> None:
+        """Forget the later slots, and every centre that only they used."""
+        self.count_at_last_look = 0
+        if not self.is_used:
+            return
+        is_needed = torch.bincount(self.which[:count], minlength=len(self.centres)) > 0
+        is_needed[0] = True
+        self.which[count:], self.along[count:] = 0, 0
+        if not is_needed.all():
+            self.centres, self.which = self.centres[is_needed], (is_needed.cumsum(0) - 1)[self.which.long()].byte()
+        if not self.is_used:
+            self.which, self.along = self.which.new_zeros(0), self.along.new_zeros(0)
+
     def header(self) -> dict[str, Any]:
-        return {"seen": self.seen, "seen_at_last_look": self.seen_at_last_look, "squares": self.squares}
+        return {"count_at_last_look": self.count_at_last_look}
 
     def tensors(self, count: int) -> dict[str, Tensor]:
-        fields = {
-            "centres": self.centres,
-            "which": self.which[:count],
-            "along": self.along[:count],
-            "total": self.total,
-        }
+        fields = {"centres": self.centres, "which": self.which[:count], "along": self.along[:count]}
         return {f"centres.{name}": tensor for name, tensor in fields.items()}
 
     def restore(self, file: OpenFile, count: int) -> None:
-        header, dim = file.header["centres"], len(self.total)
-        self.seen = require_integer("centres.seen", header["seen"], 0, 1 << 62)
-        self.seen_at_last_look = require_integer("centres.seen_at_last_look", header["seen_at_last_look"], 0, self.seen)
-        self.squares = float(header["squares"])
-        self.total = file.tensor("centres.total", torch.float64, dim).cpu()
-        self.centres = file.tensor("centres.centres", torch.float32, None, dim)
+        self.centres = file.tensor("centres.centres", torch.float32, None, self.centres.shape[1])
         self.which = file.tensor("centres.which", torch.uint8, count if self.is_used else 0)
         self.along = file.tensor("centres.along", torch.float32, count if self.is_used else 0)
-        if not len(self.centres) or (self.which >= len(self.centres)).any():
+        if not 0 < len(self.centres) <= _MOST_CENTRES or (self.which.int() >= len(self.centres)).any():
             raise ValueError("centres.which names a centre that is not there.")
-        if not self.squares >= 0 or self.total.isnan().any() or self.centres.isnan().any() or self.along.isnan().any():
-            raise ValueError("its centres are negative in size, or not numbers.")
+        if self.centres.isnan().any() or self.along.isnan().any():
+            raise ValueError("its centres are not numbers.")
+        if file.version < 5:
+            self.keep_first(count)
+        else:
+            stored = file.header["centres"]["count_at_last_look"]
+            self.count_at_last_look = require_integer("centres.count_at_last_look", stored, 0, count)
+
+
+def _rotation(pool: Pool) -> Tensor:
+    return pool.codebook.tables(pool.codebook.plan.codec(0)).rotation

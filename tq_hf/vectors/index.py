@@ -23,7 +23,7 @@ from . import pages
 from .centres import Centres
 from .ids import IdSet
 
-_FORMAT = Format("tq-hf index", version=4, first_fully_checked=3)
+_FORMAT = Format("tq-hf index", version=5, first_fully_checked=3)
 _METRICS = ("cosine", "ip")
 _VARIANTS = ("rescaled", "mse", "prod")
 _QUERY_BLOCK = 1024
@@ -166,10 +166,15 @@ class VectorIndex:
         with self._lock, plain_tensors(self._pool.pages.device):
             gone = torch.isin(self._ids[: self._count], ids)
             count = self._count - int(gone.sum())
+            if count == self._count:
+                return 0
             holes, last_ones = gone[:count].nonzero()[:, 0], count + (~gone[count:]).nonzero()[:, 0]
             self._ids[holes] = self._ids[last_ones]
             pages.move(self._pool, last_ones, holes)
             self._centres.move(last_ones, holes)
+            self._ids[count:] = 0
+            pages.erase(self._pool, count)
+            self._centres.keep_first(count)
             if self._known_ids is not None:
                 self._known_ids.remove(ids)
             if 8 * page_count(count) < 7 * len(self._pool.pages):
@@ -209,6 +214,7 @@ class VectorIndex:
             index._pool = Pool.empty(Codebook.of(plan_of([codec]), [tables], file.device), page_count(len(ids)))
             for target, source in zip(index._pool.block(0), blocks, strict=True):
                 target.copy_(source[0, 0])
+            pages.erase(index._pool, len(ids))  # before version 5, a file kept the codes of removed vectors
             index._centres = Centres(codec.dim, file.device)
             if file.version > 1:
                 index._centres.restore(file, len(ids))

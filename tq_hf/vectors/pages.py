@@ -9,7 +9,7 @@ from tq_kernels.format import PAGE, Scaling, page_count
 from tq_kernels.pool import Pool
 from tq_kernels.selection import backend_for_vectors
 from tq_kernels.tensors import norms
-from tq_kernels.torch_backend.codes import read_codes, write_codes
+from tq_kernels.torch_backend.codes import erase_from, read_codes, write_codes
 
 
 def write(pool: Pool, start: int, vectors: Tensor) -> None:
@@ -52,3 +52,17 @@ def move(pool: Pool, sources: Tensor, targets: Tensor) -> None:
         scales = blocks.scales[0]
         scales[target_page, :, target_slot] = scales[source_page, :, source_slot]
         pool.scatter([0], touched, blocks)
+
+
+def erase(pool: Pool, start: int) -> None:
+    """Every slot from `start` on."""
+    pool.pages[page_count(start) :] = 0
+    if start % PAGE:
+        erase_from(pool, torch.tensor([start // PAGE], device=pool.pages.device), start % PAGE)
+
+
+def coords(pool: Pool, page_ids: Tensor) -> Tensor:
+    """These pages' vectors [pages * PAGE, dim], decoded but still rotated."""
+    codec = pool.codebook.plan.codec(0)
+    chosen = Pool(pool.codebook, pool.pages[page_ids])
+    return backend_for_vectors(pool).unpack(chosen.block(0), codec, pool.codebook.tables(codec).levels).flatten(0, 1)

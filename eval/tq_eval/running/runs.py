@@ -104,10 +104,8 @@ class Run:
         self.folder.mkdir(parents=True, exist_ok=True)
         stored = {"version": VERSION, "task": self.task, "settings": self.settings, "expected": self.expected}
         stored |= {"environment": self.environment, "fingerprints": self.fingerprints}
-        with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
-            partial = Path(scratch, "partial")
+        with replacing(self.folder / SETTINGS) as partial:
             partial.write_text(json.dumps(stored, indent=1), encoding="utf-8")
-            partial.replace(self.folder / SETTINGS)
 
     def rows(self) -> list[Row]:
         """Finished samples in a fixed order, however they were sharded. A line cut short by a kill is not one."""

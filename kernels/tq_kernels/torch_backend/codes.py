@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from ..bitpack import pack_planes, pack_streams, unpack_planes, unpack_streams
-from ..format import GROUPS, LANES, TRIALS, Codec, Scaling, Segment
-from ..pool import Blocks
+from ..format import GROUPS, LANES, TRIALS, ZERO_BYTE, Codec, Scaling, Segment
+from ..pool import Blocks, Pool
 from ..tensors import norms
 from . import trellis
 from .scales import read_scales, write_scales
@@ -67,6 +67,19 @@ def write_tokens(blocks: Blocks, codec: Codec, index: int, slot: int, codes: Ten
     page_scales = torch.cat([target.flatten(-2)[..., :slot], scales.to(target.dtype)], -1)
     spare = target.shape[-2] * target.shape[-1] - page_scales.shape[-1]
     write_scales(blocks, index, torch.nn.functional.pad(page_scales, (0, spare)).view(target.shape))
+
+
+def erase_from(pool: Pool, page_ids: Tensor, slot: int) -> None:
+    """Leave no code or scale in these pages from this slot on."""
+    plan = pool.codebook.plan
+    for block in range(len(plan.blocks)):
+        blocks, codec = pool.gather([block], page_ids), plan.codec(block)
+        for index in range(len(codec.segments)):
+            codes = read_codes(blocks.codes, codec, index)
+            codes[..., slot:, :] = 0
+            write_codes(blocks.codes, codec, index, codes)
+        blocks.scales[..., slot:] = 0 if blocks.scales.is_floating_point() else ZERO_BYTE
+        pool.scatter([block], page_ids, blocks)
 
 
 def unpack(blocks: Blocks, codec: Codec, levels: Tensor) -> Tensor:
