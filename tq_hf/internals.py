@@ -15,6 +15,8 @@ from .cache.lazy import StandIn, Step, stand_ins
 from .cache.sdpa import AttentionCall
 from .cache.summary import cached_values
 from .checks import MAX_DIM
+from .files.replacing import replacing
+from .identity.checkpoints import file_digest, folder_digest
 from .memory import held_bytes, tensors
 from .profiles.passages import built_in_texts
 from .profiles.profile import head_shares
@@ -33,6 +35,10 @@ __all__ = [  # noqa: RUF022 (grouped by use)
     "without_cudnn",
     "reporting",
     "prefill_progress",
+    # Resuming a run.
+    "file_digest",
+    "folder_digest",
+    "replacing",
     # Baselines that stand where our layers do, and see the queries as they do.
     "whole_history_layers",
     "cropped_length",

@@ -11,7 +11,9 @@ ModelOrConfig = torch.nn.Module | PreTrainedConfig
 
 
 def config_of(model_or_config: ModelOrConfig) -> PreTrainedConfig:
-    config = getattr(model_or_config, "config", None) if isinstance(model_or_config, torch.nn.Module) else model_or_config
+    config = (
+        getattr(model_or_config, "config", None) if isinstance(model_or_config, torch.nn.Module) else model_or_config
+    )
     if not isinstance(config, PreTrainedConfig):
         raise TypeError(
             f"TurboQuantCache takes a transformers model or its config (model.config), not a {type(model_or_config).__name__}."

@@ -19,7 +19,15 @@ from tq_kernels.tensors import send_by_value
 from ..checks import require_integer
 from ..identity.record import WeightsRecord
 from ..memory import held_bytes
-from ..model_shape import ModelOrConfig, config_of, context_length, model_shape, require_same_model, rotary_settings, tensor_parallel_rank
+from ..model_shape import (
+    ModelOrConfig,
+    config_of,
+    context_length,
+    model_shape,
+    require_same_model,
+    rotary_settings,
+    tensor_parallel_rank,
+)
 from ..profiles.profile import Profile, allocation_of, fields_of, profile_in, require_its_model
 from ..recipes.adaptive import AdaptiveRecipe
 from ..recipes.options import MAX_TOKENS, Options

@@ -51,6 +51,9 @@ class WeightsRecord:
         """With what another record of the same weights knows besides."""
         return WeightsRecord(**{name: own or getattr(other, name) for name, own in vars(self).items()})
 
+    def digest(self) -> str:
+        return _digest(vars(self))
+
     def to_json(self) -> dict[str, Any]:
         is_redundant = agree(self.checkpoint, self.in_memory)
         return vars(self) | {"checkpoint": {} if is_redundant else self.checkpoint}

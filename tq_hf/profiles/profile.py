@@ -43,7 +43,9 @@ class Profile:
         self._sensitivity = sensitivity
         self._weights = WeightsRecord.from_json(header["weights"])
         self._checks_model = check_model
-        contents = json.dumps(header, sort_keys=True).encode() + b"".join(tensor.numpy().tobytes() for tensor in sensitivity)
+        contents = json.dumps(header, sort_keys=True).encode() + b"".join(
+            tensor.numpy().tobytes() for tensor in sensitivity
+        )
         self._digest = hashlib.sha256(contents).digest()
 
     def __eq__(self, other: object) -> bool:

@@ -51,6 +51,7 @@ class SlabAllocator(_Allocator):
     def __init__(self, layout: Layout) -> None:
         super().__init__(0, layout, layout.slab_bytes, shares=layout.shares_prefixes)
         self.shared_ends: dict[str, int] = {}  # by request: how many of its prompt's tokens a repeat could take over
+        self._owners: dict[str, bytes] = {}  # by request. A fork has none, and publishes nothing
 
     def _compute_blocks_needed(self, allocated_blocks: int, past_length: int, query_length: int) -> int:
         return max(0, self.layout.slabs_for(past_length + query_length) - allocated_blocks)
@@ -64,31 +65,32 @@ class SlabAllocator(_Allocator):
     def count_shareable_blocks(self, source_request_id: str, past_length: int) -> int:
         return self.final_slabs(past_length)
 
-    def _names(self, tokens: list[int], count: int) -> Iterator[bytes]:
-        """Of the first slabs: a digest of all the tokens that each one depends on."""
+    def _names(self, tokens: list[int], count: int, *, owner: bytes) -> Iterator[bytes]:
+        """Of the first slabs: a digest of their owner, and of all the tokens that each one depends on."""
         sinks = array("q", tokens[: max(PAGE, self.layout.sink_slots)]).tobytes()
         for number in range(min(count, self.layout.sink_slabs)):
-            yield hashlib.sha256(b"sinks %d " % number + sinks).digest()
-        digest = hashlib.sha256(b"pages ")
+            yield hashlib.sha256(owner + b"sinks %d " % number + sinks).digest()
+        digest = hashlib.sha256(owner + b"pages ")
         for page in range(count - self.layout.sink_slabs):
             digest.update(array("q", tokens[page * PAGE : (page + 1) * PAGE]).tobytes())
             yield digest.digest()
 
-    def match_prefix_blocks(self, prompt: list[int]) -> list[int]:
+    def _known_slabs(self, prompt: list[int], *, owner: bytes) -> list[int]:
         """The known slabs that the prompt starts with. Its last token and the `window` before it are read again."""
         slabs = []
-        for name in self._names(prompt, self.final_slabs(len(prompt) - 1)):
+        for name in self._names(prompt, self.final_slabs(len(prompt) - 1), owner=owner):
             if name not in self.ledger.hash_to_block:
                 break
             slabs.append(self.ledger.hash_to_block[name])
         return slabs
 
-    def note_prompt(self, request_id: str, prompt: list[int]) -> None:
+    def note_prompt(self, request_id: str, prompt: list[int], *, owner: bytes) -> None:
+        self._owners[request_id] = owner
         self.shared_ends[request_id] = max(0, self.final_slabs(len(prompt) - 1) - self.layout.sink_slabs) * PAGE
 
-    def take_prefix(self, request_id: str, prompt: list[int]) -> int:
+    def take_prefix(self, request_id: str, prompt: list[int], *, owner: bytes) -> int:
         """Hold the prompt's known slabs, and return how many tokens they have."""
-        slabs = self.match_prefix_blocks(prompt)
+        slabs = self._known_slabs(prompt, owner=owner)
         tokens = (len(slabs) - self.layout.sink_slabs) * PAGE
         if tokens < max(PAGE, self.layout.sink_slots):
             return 0
@@ -99,8 +101,10 @@ class SlabAllocator(_Allocator):
 
     def publish(self, request_id: str, tokens: list[int], length: int) -> None:
         """Let later requests find this one's final slabs. One that is known already replaces its twin."""
+        if (owner := self._owners.get(request_id)) is None:
+            return
         slabs = self.block_table[request_id]
-        for place, name in enumerate(self._names(tokens, self.final_slabs(length))):
+        for place, name in enumerate(self._names(tokens, self.final_slabs(length), owner=owner)):
             if slabs[place] in self.ledger.block_to_hash:
                 continue
             if (known := self.ledger.register_new_hash(slabs[place], name)) is not None:
@@ -113,6 +117,7 @@ class SlabAllocator(_Allocator):
         """Last first: what is let go first is evicted first, and a page is of no use without those before it."""
         self.block_table.get(request_id, []).reverse()
         self.shared_ends.pop(request_id, None)
+        self._owners.pop(request_id, None)
         super().free_blocks(request_id, no_cache)
 
     def evict_oldest(self, count: int) -> bool:

@@ -99,6 +99,7 @@ class Enabled:
     """transformers lets no third party choose a cache, so some of the model's methods are shadowed on the instance."""
 
     _is_copy = False  # made by copying the model, so that nobody need hold this handle
+    _promised_state: ModelState | None = None
 
     def __init__(self, model: Any, options: dict[str, Any], prefixes: PrefixCache | None) -> None:
         self._model, self._prefixes = model, prefixes
@@ -165,8 +166,15 @@ class Enabled:
     def _can_continue(self) -> bool:
         return reusable.can_continue(self._model)
 
+    def _promise_no_change(self) -> None:
+        """For a server, in which nothing can reach the model."""
+        self._promised_state = state_of(self._model)
+
+    def _model_state(self) -> ModelState:
+        return self._promised_state or state_of(self._model)
+
     def _call_for(self, prompt: np.ndarray) -> _Call | None:
-        if not self._can_continue or (state := state_of(self._model)).doubt is not None:
+        if not self._can_continue or (state := self._model_state()).doubt is not None:
             return None
         return _Call(self, prompt, owner_of(state.digest, scope=current_scope.get()))
 
@@ -250,7 +258,7 @@ class Enabled:
         require_continuous_batching()
         from .engine import start_manager
 
-        return start_manager(self._model, self._new_cache(), self._model_basis, *args, **kwargs)
+        return start_manager(self._model, self._new_cache(), self._model_basis, self._model_state, *args, **kwargs)
 
     def _model_basis(self, state: ModelState) -> dict[int, Basis]:
         if self._basis is None or self._basis[0] != state:

@@ -3,9 +3,11 @@
 Its private parts are used only here, and in `pool`, `allocators`, `scheduling`, `sampling` and `servable`.
 """
 
+import contextlib
 import copy
 import logging
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from transformers import ContinuousBatchingConfig
@@ -23,12 +25,15 @@ from tq_kernels.format import page_count
 
 from ..cache.cache import TurboQuantCache
 from ..cache.estimating import LayerShape
+from ..identity.epochs import Epochs
+from ..identity.scopes import owner_of
+from ..identity.state import ModelState
 from . import rotary
 from .basis import Basis
 from .memory import Layout, ServedLayer
 from .pool import PackedPagedCache, longest_request
 from .sampling import RequestSampling
-from .scheduling import scheduler_class
+from .scheduling import OWNER, scheduler_class
 from .servable import why_unbatched
 
 _CPU_POOL_BYTES = 1 << 30  # by default. The engine would take 60% of the machine's memory, and write to all of it
@@ -37,12 +42,15 @@ _CPU_POOL_BYTES = 1 << 30  # by default. The engine would take 60% of the machin
 class _Manager(ContinuousBatchingManager):
     logit_processor: Any
     is_compressed = True
+    batch_processor: Any
     was_sized_by_probe = _is_probing = False
+    _state_of_pool: ModelState | None = None
 
     def __init__(
         self,
         sample: TurboQuantCache,
-        basis: Callable[[], dict[int, Basis]],
+        basis: Callable[[ModelState], dict[int, Basis]],
+        read_state: Callable[[], ModelState],
         model: Any,
         generation_config: Any,
         batching: Any,
@@ -53,6 +61,8 @@ class _Manager(ContinuousBatchingManager):
         self.length_dependent = rotary.length_dependent(model)
         self.takes_little = model.device.type == "cpu" and batching.max_memory_percent is None
         super().__init__(model, generation_config, batching, hints)
+        self.logit_processor.supported_keys[OWNER] = bytes
+        self.epochs, self._this_thread = Epochs(read_state), threading.local()
         resolved = self.continuous_batching_config
         unsupported = {
             "CUDA graphs": any(resolved.cuda_graph_booleans),
@@ -73,7 +83,40 @@ class _Manager(ContinuousBatchingManager):
         kept = [own for own in self.logit_processor.logits_processor if not isinstance(own, replaced)]
         self.logit_processor = ContinuousBatchingLogitsProcessorList([RequestSampling(), *kept])
         self.logit_processor.tensors_required = 1
+        self.logit_processor.supported_keys[OWNER] = bytes
         self.generation_config.do_sample = True
+
+    def add_request(self, *args: Any, prefix_scope: str = "", **kwargs: Any) -> Any:
+        if not getattr(self._this_thread, "has_checked", False):
+            self.epochs.check()
+        owner = owner_of(self.epochs.name_for_request(), scope=prefix_scope)
+        return super().add_request(*args, **kwargs, **{OWNER: owner})
+
+    def add_requests(self, *args: Any, **kwargs: Any) -> Any:
+        self.epochs.check()
+        self._this_thread.has_checked = True
+        try:
+            return super().add_requests(*args, **kwargs)
+        finally:
+            self._this_thread.has_checked = False
+
+    @contextlib.contextmanager
+    def pause(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        """Weights are updated in a pause. Requests that are waiting already must not find the older pages."""
+        with super().pause(*args, **kwargs) as released_bytes:
+            state = self.epochs.state
+            try:
+                yield released_bytes
+            finally:
+                self.epochs.check()
+                if self.epochs.state != state and self.batch_processor is not None:
+                    self.batch_processor.cache.changes_of_model += 1
+
+    def prepare_to_be_used_again(self) -> None:
+        self.model.eval()  # as a new manager does
+        self.epochs.check()
+        if self.epochs.state != self._state_of_pool and not self.is_running():
+            self.batch_processor = None  # its basis was fitted to other weights
 
     def _generation_step(self) -> None:
         if not self.length_dependent:
@@ -132,9 +175,11 @@ class _Manager(ContinuousBatchingManager):
         else:
             context, batching.num_sectors = longest_request(config), self._sectors(layout, batching)
         batching.max_blocks_per_request = 0
-        basis = self.basis() if layout.shares_prefixes else None
+        self._state_of_pool = self.epochs.state
+        basis = self.basis(self._state_of_pool) if layout.shares_prefixes else None
         cache = PackedPagedCache(layout, config, batching, self.model.device, context, basis)
         scheduler = self.scheduler_class(cache, batching.safety_margin, batching.max_requests_per_batch)
+        cache.owner_of_waiting = scheduler.owner_of_waiting
         scheduler.vocabulary = self.model.get_input_embeddings().num_embeddings
         return ContinuousBatchProcessor(
             cache=cache,
@@ -156,7 +201,8 @@ class _Manager(ContinuousBatchingManager):
 def start_manager(
     model: Any,
     sample: TurboQuantCache,
-    basis: Callable[[], dict[int, Basis]],
+    basis: Callable[[ModelState], dict[int, Basis]],
+    read_state: Callable[[], ModelState],
     generation_config: Any = None,
     continuous_batching_config: Any = None,
     workload_hints: Any = None,
@@ -164,7 +210,7 @@ def start_manager(
     """In place of `model.init_continuous_batching`. `sample` is an empty cache with the wanted options."""
     kept = getattr(model, "_cached_continuous_batching_manager", None)
     if isinstance(kept, _Manager):
-        model.eval()  # as a new manager does
+        kept.prepare_to_be_used_again()
         return kept
     if kept is not None:
         raise ValueError("This model keeps an uncompressed manager. Call destroy_cached_continuous_batching_manager().")
@@ -176,4 +222,5 @@ def start_manager(
     if generation_config.eos_token_id is None:
         generation_config.eos_token_id = -1  # the engine's word for none
     batching = continuous_batching_config or getattr(generation_config, "continuous_batching_config", None)
-    return _Manager(sample, basis, model, generation_config, batching or ContinuousBatchingConfig(), workload_hints)
+    batching = batching or ContinuousBatchingConfig()
+    return _Manager(sample, basis, read_state, model, generation_config, batching, workload_hints)

@@ -1,6 +1,7 @@
 """The engine's cache, on packed pages."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -28,6 +29,8 @@ def longest_request(config: Any) -> int:
 
 class PackedPagedCache(PagedAttentionCache):
     max_single_request_tokens: int
+    owner_of_waiting: Callable[[str], bytes]  # by a request's id
+    changes_of_model = 0  # in pauses
 
     def __init__(
         self,
@@ -121,12 +124,13 @@ class PackedPagedCache(PagedAttentionCache):
     # Sharing.
 
     def search_prefix_match(self, request_id: str, prompt_ids: list[int]) -> int:
-        tokens = self._resume(request_id, prompt_ids)
-        self.slabs.note_prompt(request_id, prompt_ids)
+        owner = b"%d %b" % (self.changes_of_model, self.owner_of_waiting(request_id))
+        tokens = self._resume(request_id, prompt_ids, owner=owner)
+        self.slabs.note_prompt(request_id, prompt_ids, owner=owner)
         return tokens
 
-    def _resume(self, request_id: str, prompt_ids: list[int]) -> int:
-        tokens = self.slabs.take_prefix(request_id, prompt_ids)
+    def _resume(self, request_id: str, prompt_ids: list[int], *, owner: bytes) -> int:
+        tokens = self.slabs.take_prefix(request_id, prompt_ids, owner=owner)
         if not tokens:
             return 0
         # The row is taken now: later, the prefix's own slabs could be what keeps every sector from being free.

@@ -44,7 +44,9 @@ class RequestSampling(ContinuousBatchingLogitsProcessor):
     def prepare_tensor_args(self, requests_with_new_token: list[Any]) -> Tensor:
         self.rows_by_settings = {}
         for row, request in enumerate(requests_with_new_token):
-            self.rows_by_settings.setdefault(_Settings(**request.state.logit_processor_kwargs), []).append(row)
+            given = request.state.logit_processor_kwargs
+            settings = _Settings(**{name: given[name] for name in _Settings._fields if name in given})
+            self.rows_by_settings.setdefault(settings, []).append(row)
         return torch.zeros(0, dtype=torch.int32)
 
     def __call__(self, scores: Tensor, tensor_arg: Tensor) -> Tensor:

@@ -6,9 +6,15 @@ from typing import Any
 
 from transformers.generation.continuous_batching.scheduler import SCHEDULER_MAPPING, Scheduler
 
+# Whose pages a request may share. It rides among the sampling settings, which survive a preemption and reach every rank.
+OWNER = "prefix_owner"
+
 
 class _Careful(Scheduler):
     vocabulary: int
+
+    def owner_of_waiting(self, request_id: str) -> bytes:
+        return self.waiting_requests[request_id].logit_processor_kwargs[OWNER]
 
     def add_waiting_request(self, state: Any) -> None:
         """An error here fails this request alone. In a forward it would fail the whole batch."""

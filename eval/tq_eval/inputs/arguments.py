@@ -57,6 +57,7 @@ def add_model(parser: Any, model: str | None = SMALL_MODEL) -> None:
     dtypes = ("auto", "float32", "bfloat16", "float16")
     add(parser, "--dtype", str, "auto is the model's own on a GPU, else float32", "auto", choices=dtypes)
     add(parser, "--device-map", str, "`auto` spreads a large model over the GPUs")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
 
 
 def add_model_run(parser: Any, model: str | None = SMALL_MODEL, methods: list[str] | None = _METHODS) -> None:

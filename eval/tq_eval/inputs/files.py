@@ -84,14 +84,3 @@ def digest(content: Any) -> str:
 
 def array_digest(array: np.ndarray) -> str:
     return hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()[:16]
-
-
-def file_digest(path: Path) -> str:
-    """Of all of a small file. Of a large one, such as weights, of its size and of 16 KiB in every MiB."""
-    size = path.stat().st_size
-    sampled = hashlib.sha256(str(size).encode())
-    with path.open("rb") as file:
-        for start in range(0, size, 1 << 20):
-            file.seek(start)
-            sampled.update(file.read(1 << (14 if size > 1 << 26 else 20)))
-    return sampled.hexdigest()[:16]

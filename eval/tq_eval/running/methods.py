@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from transformers import Cache, DynamicCache
 
 from tq_hf import TurboQuantCache
+from tq_hf.internals import file_digest
 
 from ..baselines import BaselineCache, KIVICache, PolarQuantCache, PyramidKVCache, SnapKVCache
 from ..baselines.authors import AuthorsCache
@@ -21,7 +22,6 @@ from ..baselines.deployed import BlockCache, FP8Cache
 from ..baselines.eviction import StreamingCache
 from ..baselines.quanto import quanto_cache
 from ..inputs.errors import UserError, first_line
-from ..inputs.files import file_digest
 
 FULL = "full"
 

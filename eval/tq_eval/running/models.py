@@ -15,12 +15,10 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Cache
 from transformers.utils import CONFIG_NAME, cached_file
 
-from tq_hf.internals import CACHE_KEYWORD, reporting
+from tq_hf.internals import CACHE_KEYWORD, folder_digest, reporting
 
 from ..inputs.errors import UserError, first_line
-from ..inputs.files import digest, file_digest
 
-_MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model", ".py")
 _DATE = datetime(2024, 7, 26)  # some chat templates print today's, which would change the prompts from day to day
 _TODAY = re.compile(r"""strftime_now\(\s*(['"])(?P<format>.*?)\1\s*\)""")
 
@@ -39,6 +37,7 @@ class Model:
     revision: str | None = None
     dtype_name: str = "auto"
     device_map: str | None = None
+    trust_remote_code: bool = False
 
     @classmethod
     def of(cls, given: Namespace, default: str = "") -> "Model":
@@ -47,15 +46,21 @@ class Model:
                 "--device-map spreads one model over all GPUs, and so cannot go with several processes. "
                 "Use one of the two."
             )
-        return cls(given.model or default, given.revision, given.dtype, given.device_map)
+        return cls(given.model or default, given.revision, given.dtype, given.device_map, given.trust_remote_code)
 
     def load(self, loader: Any, **options: Any) -> Any:
         try:
-            return loader.from_pretrained(self.name, revision=self.revision, **options)
+            return loader.from_pretrained(
+                self.name, revision=self.revision, trust_remote_code=self.trust_remote_code, **options
+            )
         except (OSError, ValueError, ImportError) as error:
             if isinstance(error.__cause__, GatedRepoError):
                 raise UserError(
                     f"{self.name} is gated: accept its licence on huggingface.co, then run `hf auth login`."
+                ) from None
+            if "trust_remote_code" in str(error):
+                raise UserError(
+                    f"{self.name} needs code of its own. If you trust it, pass --trust-remote-code."
                 ) from None
             raise UserError(f"Cannot load the model {self.name}: {first_line(error)}") from None
 
@@ -92,8 +97,7 @@ class Model:
     def identity(self) -> dict[str, Any]:
         identity = {"model": self.name, "revision": None, "dtype": str(self.dtype).removeprefix("torch.")}
         if Path(self.name).is_dir():
-            files = sorted(file for file in Path(self.name).iterdir() if file.suffix in _MODEL_FILES and file.is_file())
-            return identity | {"model_files": digest([(file.name, file_digest(file)) for file in files])}
+            return identity | {"model_files": folder_digest(Path(self.name))}
         # The Hub's cache keeps each commit's files in a folder of its name.
         return identity | {"revision": Path(cached_file(self.name, CONFIG_NAME, revision=self.revision)).parent.name}
 

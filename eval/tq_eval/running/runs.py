@@ -5,7 +5,6 @@ import json
 import os
 import platform
 import sys
-import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +12,8 @@ from typing import Any, TypeVar
 
 import torch
 from tqdm import tqdm
+
+from tq_hf.internals import replacing
 
 from ..inputs.errors import UserError
 from ..inputs.files import parse_object, read_object
@@ -91,7 +92,8 @@ class Run:
             stored = self.settings.get(name, value if name in _UNCHECKED_IF_ABSENT else None)
             if name == "model_files" and stored != value:
                 raise UserError(f"The model's files have changed since {self.folder} was run. Use another --out.")
-            if name != "methods" and stored != value:
+            is_moved = name == "model" and "model_files" in new.settings and "model_files" in self.settings
+            if name != "methods" and not is_moved and stored != value:
                 raise UserError(f"{self.folder} holds a run with {name}={stored!r}, not {value!r}. Use another --out.")
         for method, own in new.fingerprints.items():
             if self.fingerprints.get(method, own) != own:

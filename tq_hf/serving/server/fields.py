@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, Json, ValidationError
 _MOST_STOPS, _LONGEST_STOP = 64, 1024
 _Count = Annotated[int, Field(ge=1)]
 _Stop = Annotated[str, Field(min_length=1, max_length=_LONGEST_STOP)]
+_LONGEST_SALT = 1024
 # Each with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "n": (1,),
@@ -52,6 +53,7 @@ class _Request(_Sampling):
     stream_options: dict[str, Any] | None = None
     tools: list[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    cache_salt: Annotated[str, Field(max_length=_LONGEST_SALT)] | None = None
     generation_config: Json[_GenerationConfig] | None = None
 
 

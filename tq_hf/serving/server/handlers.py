@@ -1,5 +1,6 @@
 """transformers' request handlers, with checked requests, stop strings and a clean end at the context."""
 
+import contextvars
 import json
 from typing import Any
 
@@ -15,10 +16,12 @@ from transformers.cli.serving.response import ResponseHandler
 from transformers.cli.serving.utils import BaseHandler, _StreamError, prompt_length
 
 from . import fields
+from .clients import client_scope
 from .loader import pool_limit
 from .stopping import StopFilter, cut_at_stop
 
 _MALFORMED = (TypeError, KeyError, AttributeError, IndexError, TemplateError)  # from reading a client's messages
+_request_scope: contextvars.ContextVar[str] = contextvars.ContextVar("request scope")
 
 
 class Engine(EngineClient):
@@ -87,6 +90,7 @@ class _Checking(BaseHandler):
         engine = self.model_manager.get_engine(body.get("model"))
         await engine.ask_how_it_serves()
         fields.require_valid(body, self.kind, is_batched=engine.use_cb)
+        _request_scope.set(client_scope(salt=body.pop("cache_salt", None)))
         return await super().handle_request(body, request_id)
 
     async def run_in_thread(self, function: Any, *arguments: Any, **options: Any) -> Any:
@@ -101,6 +105,7 @@ class _Checking(BaseHandler):
             options["do_sample"] = True
         if isinstance(options.get("stop_strings"), str):
             options["stop_strings"] = [options["stop_strings"]]
+        options["prefix_scope"] = _request_scope.get()
         return options
 
 

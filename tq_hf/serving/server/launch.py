@@ -11,14 +11,16 @@ from transformers.cli.serving import chat_completion, completion, model_manager,
 from ...cache.cache import TurboQuantCache
 from ...model_shape import context_length
 from . import handlers
+from .clients import NotingClients
 from .loader import CompressingLoader, configs_served_in_turn
 
 _build_server = server.build_server
 
 
-def _build_with_our_errors(*arguments: Any, **options: Any) -> Any:
+def _build_our_server(*arguments: Any, **options: Any) -> Any:
     app = _build_server(*arguments, **options)
     handlers.refuse_as_openai_does(app)
+    app.add_middleware(NotingClients)
     return app
 
 
@@ -49,7 +51,7 @@ class _Server(Serve):
         completion.CompletionHandler = handlers.Completion
         response.ResponseHandler = handlers.Response
         model_manager.EngineClient = handlers.Engine
-        server.build_server = _build_with_our_errors
+        server.build_server = _build_our_server
         super().run(*args, **kwargs)
 
     def run_api_servers(self, count: int) -> None:

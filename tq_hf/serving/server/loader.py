@@ -5,10 +5,12 @@ import weakref
 from typing import Any
 
 import torch
+from transformers.cli.serving import model_manager
 from transformers.cli.serving.model_manager import ModelLoader
-from transformers.cli.serving.utils import Modality
+from transformers.cli.serving.utils import CBGenerateRunner, Modality
 
 from ...cache.cache import TurboQuantCache
+from ...identity.scopes import current_scope
 from ..enable import enable, require_compressible
 from ..servable import why_unbatched
 from .placement import place
@@ -44,27 +46,28 @@ class CompressingLoader:
             require_compressible(model)
         except (TypeError, ValueError) as error:
             _log.warning(f"tq-hf: requests are served in turn, and nothing is compressed. {error}")
-            configs_served_in_turn.append(model.config)
+            _serve_in_turn(model)
         else:
-            self._compress(model_id, model, processor)
+            self._compress(model, processor)
         return model, processor
 
-    def _compress(self, model_id: str, model: Any, processor: Any) -> None:
+    def _compress(self, model: Any, processor: Any) -> None:
         options = dict(self.options)
         if options.get("profile") == "auto":
-            options["profile"] = kept_profile(model_id, model, getattr(processor, "tokenizer", processor))
+            options["profile"] = kept_profile(model, getattr(processor, "tokenizer", processor))
         sample = TurboQuantCache(model.config, **options)
         for line in sample._savings():
             _log.info(f"tq-hf: {line}")
         with enable(model, **options):
             reason = self._why_in_turn(model, processor, sample)
         if reason is None:
-            enable(model, **options)
+            enable(model, **options)._promise_no_change()
             _batch_for_clients(model)
         else:
             _log.warning(f"tq-hf: requests are served in turn, each with a compressed cache, since {reason}.")
-            configs_served_in_turn.append(model.config)
-            enable(model, **options, prefix_cache=_PREFIX_CACHE_BYTES if self.shares_prefixes else None)
+            prefix_cache = _PREFIX_CACHE_BYTES if self.shares_prefixes else None
+            enable(model, **options, prefix_cache=prefix_cache)._promise_no_change()
+            _serve_in_turn(model)
 
     def _why_in_turn(self, model: Any, processor: Any, sample: TurboQuantCache) -> str | None:
         if not self.batches:
@@ -75,7 +78,25 @@ class CompressingLoader:
         return reason and f"this model cannot be batched: {reason}"
 
 
+def _serve_in_turn(model: Any) -> None:
+    configs_served_in_turn.append(model.config)
+    generate = model.generate
+
+    def generate_in_scope(*, prefix_scope: str, **options: Any) -> Any:
+        current_scope.set(prefix_scope)
+        return generate(**options)
+
+    model.generate = generate_in_scope
+
+
+class _ScopedRunner(CBGenerateRunner):
+    def _build_continuous_batching_kwargs(self, generation_kwargs: dict[str, Any]) -> dict[str, Any]:
+        scope = {"prefix_scope": generation_kwargs["prefix_scope"]}
+        return super()._build_continuous_batching_kwargs(generation_kwargs) | scope
+
+
 def _batch_for_clients(model: Any) -> None:
+    model_manager.CBGenerateRunner = _ScopedRunner  # looked up once the model has loaded
     start_manager = model.init_continuous_batching
 
     def start_for_clients(**options: Any) -> Any:

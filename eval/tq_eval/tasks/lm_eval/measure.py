@@ -1,5 +1,6 @@
 """Tasks of lm-evaluation-harness. It builds the prompts and scores the answers, and the model runs here."""
 
+import contextlib
 import itertools
 import numbers
 import random
@@ -7,10 +8,12 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 from lm_eval import __version__ as harness_version
 from lm_eval.tasks import TaskManager
+from transformers import AutoTokenizer
 
 from ...inputs.errors import UserError, first_line
 from ...inputs.files import digest
@@ -82,11 +85,23 @@ def _documents(
         random.seed(seed)  # tasks that generate their data draw on the global generators
         np.random.seed(seed)
         try:
-            tasks = manager.load(name)["tasks"]
+            with _tokenizers_loaded_as_asked(model):
+                tasks = manager.load(name)["tasks"]
         except Exception as error:  # data sets, task files and their own code fail in every way
             raise UserError(f"Cannot load the task {name}: {first_line(error)}") from None
         for task_name, task in tasks.items():
             yield from _documents_of(task_name, task, model, selection, seed)
+
+
+def _tokenizers_loaded_as_asked(model: Model) -> contextlib.AbstractContextManager[Any]:
+    """RULER's and BABILong's tasks load the tokenizer themselves, and would run any code that comes with it."""
+    load = AutoTokenizer.from_pretrained
+
+    def load_as_asked(name: Any, *args: Any, **options: Any) -> Any:
+        revision = {"revision": model.revision} if name == model.name else {}
+        return load(name, *args, **revision | options | {"trust_remote_code": model.trust_remote_code})
+
+    return mock.patch.object(AutoTokenizer, "from_pretrained", load_as_asked)
 
 
 def _documents_of(
