@@ -30,9 +30,9 @@ class Engine:
             self.results[result.request_id] = result
         return is_busy
 
-    def answer(self, *prompts, new_tokens=6):
+    def answer(self, *prompts, new_tokens=6, **options):
         """Each prompt's tokens, or its error."""
-        names = [self.manager.add_request(own, max_new_tokens=new_tokens) for own in prompts]
+        names = [self.manager.add_request(own, max_new_tokens=new_tokens, **options) for own in prompts]
         self.tokens_read = 0
         while self.step():
             pass

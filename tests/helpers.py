@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -117,3 +118,24 @@ def waves(*shape):
     """Noise-like values that depend on no random generator, for comparison with stored files."""
     index = torch.arange(torch.Size(shape).numel())
     return ((index * index * 7919 + index * 104729) % 10007 / 5003.5 - 1).view(shape)
+
+
+@contextlib.contextmanager
+def counting_reads(model):
+    """The tokens of each forward. A hook would do, but prefix_cache trusts no model that has one."""
+    reads, embed, table = [], torch.nn.functional.embedding, model.get_input_embeddings()
+
+    def counting(tokens, weight, *args, **kwargs):
+        if weight is table.weight:
+            reads.append(tokens.shape[1])
+        return embed(tokens, weight, *args, **kwargs)
+
+    with mock.patch.object(torch.nn.functional, "embedding", counting):
+        yield reads
+
+
+def ask(model, prompt, **options):
+    """How many tokens were read for the first new one, and the output."""
+    with counting_reads(model) as reads:
+        output = model.generate(prompt, max_new_tokens=4, output_logits=True, return_dict_in_generate=True, **options)
+    return reads[-4], output

@@ -16,7 +16,7 @@ def config_of(model_or_config: ModelOrConfig) -> PreTrainedConfig:
     )
     if not isinstance(config, PreTrainedConfig):
         raise TypeError(
-            f"TurboQuantCache takes a transformers model or its config (model.config), not a {type(model_or_config).__name__}."
+            f"TurboQuantCache takes a model or its config (model.config), not a {type(model_or_config).__name__}."
         )
     return config
 

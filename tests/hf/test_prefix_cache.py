@@ -1,6 +1,5 @@
 """`enable(model, prefix_cache=BYTES)`."""
 
-import contextlib
 import copy
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +8,7 @@ import torch
 from transformers import pipeline
 
 from families import tiny_family
-from helpers import digit_tokenizer, llama_config, relative_error, tiny_model
+from helpers import ask, counting_reads, digit_tokenizer, llama_config, relative_error, tiny_model
 from tq_hf import enable
 from tq_hf.cache.compat import CACHE_KEYWORD
 from tq_hf.memory import held_bytes
@@ -21,20 +20,6 @@ def tokens(count, seed=0):
 
 def question(seed, document=0, length=700):
     return torch.cat([tokens(length, document), tokens(20, 100 + seed)], 1)
-
-
-@contextlib.contextmanager
-def counting_reads(model):
-    reads = []
-    with model.get_input_embeddings().register_forward_pre_hook(lambda module, given: reads.append(given[0].shape[1])):
-        yield reads
-
-
-def ask(model, prompt, **options):
-    """How many tokens were read for the first new one, and the output."""
-    with counting_reads(model) as reads:
-        output = model.generate(prompt, max_new_tokens=4, output_logits=True, return_dict_in_generate=True, **options)
-    return reads[-4], output
 
 
 @pytest.mark.parametrize("max_cache_len", [None, 1600])

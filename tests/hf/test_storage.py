@@ -102,7 +102,7 @@ def rewrite(path, change, kind=FORMAT):
 
 
 DAMAGE = {
-    "newer than 5. Upgrade": lambda tensors, header, metadata: metadata.update(version="6"),
+    "newer than 6. Upgrade": lambda tensors, header, metadata: metadata.update(version="7"),
     "not a tq-hf cache file": lambda tensors, header, metadata: metadata.update(format="pt"),
     "0.page_table is .* the other fields call for": lambda tensors, header, _: header["layers"]["0"].update(
         packed=4096
@@ -143,9 +143,7 @@ def test_an_absurd_profile_is_refused_and_does_not_hang(tmp_path, value):
         Profile.load(tmp_path / "profile")
 
 
-@pytest.mark.parametrize(
-    "change", [{"next_id": 1 << 70}, {"centres": {"seen": 10**400, "seen_at_last_look": 0, "squares": 1.0}}]
-)
+@pytest.mark.parametrize("change", [{"next_id": 1 << 70}, {"centres": {"count_at_last_look": 10**400}}])
 def test_an_absurd_index_is_refused(tmp_path, change):
     VectorIndex.load(FIXTURES / "index-v2.safetensors").save(tmp_path / "index")
     rewrite(tmp_path / "index", lambda tensors, header, _: header.update(change), index._FORMAT)

@@ -4,10 +4,11 @@ import random
 
 import pytest
 import torch
-from transformers import DynamicCache
+from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig
 
 from engines import engine, prompt
-from helpers import llama_config, tiny_model
+from helpers import counting_reads, llama_config, tiny_model
+from tq_hf import enable
 from tq_kernels import operations
 from tq_kernels.format import KEYS, VALUES
 
@@ -118,3 +119,68 @@ def test_a_reused_row_gets_its_new_pages_though_they_are_as_many(model):
         table = served.cache.served.stores[0].rows.page_table
         assert (table[:, 0] >= 0).sum() == 1  # one row served all three
     assert answers[0] == answers[2] != answers[1]
+
+
+def test_a_page_is_shared_only_after_the_same_pages(model):
+    first, second, third, fourth, rest = (prompt(128, seed) for seed in range(5))
+    with engine(model) as served:
+        served.answer(first + second + third + rest, first + fourth + rest, new_tokens=1)
+        served.answer(first + fourth + third + rest, new_tokens=1)
+        assert served.tokens_read == 256  # `third` is known at its position, but after `second`
+
+
+def test_pages_are_shared_only_within_a_scope(model):
+    reads = []
+    with engine(model) as served:
+        for scope in ("a", "b", "a", "b", ""):
+            served.answer(DOCUMENT[:600], new_tokens=1, prefix_scope=scope)
+            reads.append(served.tokens_read)
+    assert reads == [600, 600, 88, 88, 600]
+
+
+def test_a_running_engine_shares_nothing_across_a_change_of_its_model():
+    model, reads = tiny_model(), []
+    weight = model.model.layers[0].self_attn.k_proj.weight.data
+    with engine(model) as served:
+        for factor in (1, 1, 2, 1, 0.5):
+            weight.mul_(factor)
+            served.answer(DOCUMENT[:600], new_tokens=1)
+            reads.append(served.tokens_read)
+        with model.model.norm.register_forward_hook(lambda *_: None):
+            for _ in range(2):
+                served.answer(DOCUMENT[:600], new_tokens=1)
+                reads.append(served.tokens_read)
+    assert reads == [600, 88, 600, 88, 600, 600, 600]
+
+
+def test_a_persistent_manager_answers_as_a_new_one_after_its_model_has_changed():
+    model, other = tiny_model(), tiny_model(seed=1)
+    options = {
+        "generation_config": GenerationConfig(max_new_tokens=20, do_sample=False, eos_token_id=-1),
+        "continuous_batching_config": ContinuousBatchingConfig(num_blocks=64),
+        "progress_bar": False,
+    }
+
+    def answer(model, **more):
+        return [own.generated_tokens for own in model.generate_batch([DOCUMENT[:600]], **options, **more).values()]
+
+    with enable(model, bits=2), enable(other, bits=2):
+        before = answer(model, persistent_manager=True)
+        model.load_state_dict(other.state_dict())
+        assert answer(model, persistent_manager=True) == answer(other) != before
+
+
+def test_a_request_that_waits_out_a_pause_finds_no_page_of_the_earlier_weights():
+    model = tiny_model()
+    with engine(model) as served:
+        manager = served.manager
+        manager.start()
+        manager.add_request(DOCUMENT[:600], max_new_tokens=1)
+        manager.get_result(timeout=60)
+        with counting_reads(model) as reads:
+            with manager.pause():
+                manager.add_request(DOCUMENT[:600], max_new_tokens=1)
+                model.model.layers[0].self_attn.k_proj.weight.data.mul_(2)
+            manager.get_result(timeout=60)
+        manager.stop()
+    assert sum(reads) == 600

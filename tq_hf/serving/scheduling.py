@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers.generation.continuous_batching.scheduler import SCHEDULER_MAPPING, Scheduler
 
-# Whose pages a request may share. It rides among the sampling settings, which survive a preemption and reach every rank.
+# Whose pages a request may share. It rides among the sampling settings, which outlive a preemption and reach all ranks.
 OWNER = "prefix_owner"
 
 

@@ -1,8 +1,10 @@
 """Taking off the mean that many models' embeddings share, with no training step.
 
-A vector x is coded as x - c, for the mean c of the vectors held. The mean is taken again from a sample of them when their
-number has doubled or some were removed, so no running sum remembers a removed one. A query has much of the mean too, and would magnify the coding error along it. So
-each vector also keeps `along` = u · (x - decoded), for u = c / |c|, and q · x ≈ q · decoded + (q · u) · along.
+A vector x is coded as x - c, for the mean c of the vectors held. The mean is taken again from a sample of them when
+their number has doubled or some were removed, so no running sum remembers a removed one.
+
+A query has much of the mean too, and would magnify the coding error along it. So each vector also keeps
+`along` = u · (x - decoded), for u = c / |c|, and q · x ≈ q · decoded + (q · u) · along.
 """
 
 import math
