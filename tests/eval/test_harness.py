@@ -1,12 +1,14 @@
 """lm-evaluation-harness's tasks, from local task files."""
 
 import json
+import shutil
 from types import SimpleNamespace
 
 import pytest
 import torch
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks.ruler.common_utils import get_tokenizer
 from tokenizers.processors import TemplateProcessing
 
 from helpers import digit_tokenizer, llama_config, tiny_model
@@ -14,6 +16,7 @@ from tq_eval.inputs import prose
 from tq_eval.inputs.errors import UserError
 from tq_eval.running.models import Model
 from tq_eval.running.runs import Run
+from tq_eval.tasks.lm_eval.measure import _tokenizers_loaded_as_asked
 from tq_eval.tasks.lm_eval.requests import Asker, require_supported
 
 KINDS = {
@@ -112,3 +115,19 @@ def test_the_full_cache_answers_as_the_harnesss_own_model_does(tmp_path, start):
             (expected,) = getattr(theirs, kind)([request], disable_tqdm=True)
             value = ours.responses(request, ["full"])["full"].value
             assert value == (expected if kind == "generate_until" else pytest.approx(expected, abs=1e-3)), arguments
+
+
+@pytest.mark.parametrize("is_trusted", [False, True])
+def test_a_tokenizers_own_code_runs_only_if_the_user_asks(model_folder, tmp_path, monkeypatch, is_trusted):
+    folder, witness = shutil.copytree(model_folder, tmp_path / "model"), tmp_path / "ran"
+    (folder / "own.py").write_text(
+        f"from transformers import PreTrainedTokenizerFast\nopen({str(witness)!r}, 'w').close()\n"
+        "class Own(PreTrainedTokenizerFast): pass"
+    )
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    settings["auto_map"] = {"AutoTokenizer": [None, "own.Own"]}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    with _tokenizers_loaded_as_asked(Model(str(folder), trust_remote_code=is_trusted)):
+        get_tokenizer(str(folder))
+    assert witness.exists() == is_trusted

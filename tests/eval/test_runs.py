@@ -104,6 +104,8 @@ def test_a_changed_model_or_function_is_noticed(hunt, model_folder, cli, refusal
     monkeypatch.syspath_prepend(tmp_path)
     small = (*hunt, tmp_path, "--model", model, "--depths", 0, "--lengths", 400, "--methods", "outer:build")
     cli(*small)
+    moved = shutil.copytree(model, tmp_path / "moved")
+    cli(*(moved if argument == model else argument for argument in small))
     with (tmp_path / "inner.py").open("a") as file:
         file.write("\nSCALE = 2")
     assert "The source or a file of outer:build has changed" in refusal(*small)

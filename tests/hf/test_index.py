@@ -91,7 +91,7 @@ def test_bad_input_leaves_the_index_unchanged(vectors, ids, message):
     assert index.search(np.array([3, 2, 1, 0, 0, 0, 0, 0]), 4)[1].tolist() == [[0, 1, 2, -1]]
 
 
-@pytest.mark.parametrize(("version", "mean"), [(1, 0.0), (2, 1.0), (3, 1.0), (4, 1.0)])
+@pytest.mark.parametrize(("version", "mean"), [(1, 0.0), (2, 1.0), (3, 1.0), (4, 1.0), (5, 1.0)])
 def test_released_files_open(version, mean):
     index, vectors = VectorIndex.load(FIXTURES / f"index-v{version}.safetensors"), waves(150, 16) + mean
     scores, ids = index.search(vectors[:5], 150)

@@ -125,7 +125,7 @@ def test_released_files_still_know_their_model(dtype):
 
 @pytest.mark.parametrize("max_cache_len", [None, 400])
 @pytest.mark.parametrize(("written", "read"), [(torch.float32, torch.float16), (torch.bfloat16, torch.float32)])
-@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3-next", "falcon-h1", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3-next", "deepseek-v3"])
 def test_a_file_goes_on_in_another_dtype(tmp_path, family, written, read, max_cache_len):
     writer, reader, logits = tiny_family(family).to(written), tiny_family(family).to(written).to(read), []
     for model in (writer, reader):

@@ -29,6 +29,8 @@ MISTAKES = [  # the path, the body, and what the error names
     ("chat/completions", CHAT | {"top_p": "high"}, "top_p"),
     ("chat/completions", CHAT | {"max_tokens": 0}, "max_tokens"),
     ("chat/completions", CHAT | {"stop": [""]}, "stop"),
+    ("chat/completions", CHAT | {"cache_salt": 7}, "cache_salt"),
+    ("chat/completions", CHAT | {"cache_salt": "s" * 1025}, "cache_salt"),
     ("chat/completions", CHAT | {"n": 2}, "`n`"),
     ("chat/completions", CHAT | {"logprobs": True}, "logprobs"),
     ("chat/completions", CHAT | {"logit_bias": {"5": 1}}, "logit_bias"),
