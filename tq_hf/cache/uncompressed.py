@@ -25,9 +25,9 @@ def prepare_for(layer: Any, index: int, keys: Tensor) -> None:
     held = getattr(layer, "keys", None)
     if not isinstance(held, Tensor) or held.dim() != 4 or not layer.is_initialized:
         return
-    is_static = isinstance(layer, StaticLayer)
-    if len(held) == len(keys) and (not is_static or (held.dtype, held.device) == (keys.dtype, keys.device)):
+    if (len(held), held.dtype, held.device) == (len(keys), keys.dtype, keys.device):
         return
+    is_static = isinstance(layer, StaticLayer)
     if is_static and not int(layer.get_seq_length()):
         layer.is_initialized = False
     elif len(held) != len(keys):
@@ -35,6 +35,12 @@ def prepare_for(layer: Any, index: int, keys: Tensor) -> None:
             f"Layer {index} of this cache holds batch size {len(held)}, but was given batch size {len(keys)}. To "
             "expand a prefix for beams or samples, call batch_repeat_interleave. For other inputs, use a new cache."
         )
+    else:  # as after loading a file that was written in another dtype
+        move(layer, keys.device)
+        layer.keys, layer.values, layer.dtype = layer.keys.to(keys.dtype), layer.values.to(keys.dtype), keys.dtype
+        if is_static and not torch.compiler.is_compiling():
+            mark_static_address(layer.keys)
+            mark_static_address(layer.values)
 
 
 def reset(layer: Any) -> None:
