@@ -2,12 +2,12 @@
 
 import json
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch.distributed
 from transformers import PreTrainedConfig
 
-ModelOrConfig = torch.nn.Module | PreTrainedConfig
+ModelOrConfig: TypeAlias = torch.nn.Module | PreTrainedConfig
 
 
 def config_of(model_or_config: ModelOrConfig) -> PreTrainedConfig:
