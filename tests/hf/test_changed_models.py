@@ -171,7 +171,7 @@ def test_a_scope_finds_only_its_own_prefixes():
     assert reads == [260, 260, 1, 260]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"llava"}))  # it is no causal language model
 def test_generating_leaves_a_models_state_as_it_was(family):
     model = tiny_family(family)
     before = state_of(model)

@@ -117,3 +117,14 @@ def test_the_next_save_removes_what_a_killed_one_left_and_spares_a_live_one(tmp_
         VectorIndex(8).save(tmp_path / "index")
     assert sorted(path.name for path in tmp_path.rglob("*")) == [".tq-notes", "index", "live"]
     assert (tmp_path / "live").read_text() == "whole"
+
+
+@pytest.mark.parametrize("max_cache_len", [None, 1000])
+def test_a_file_has_no_mean_of_a_rejected_draft_and_saving_changes_nothing(tmp_path, max_cache_len):
+    cache = TurboQuantCache(llama_config(), window=0, max_cache_len=max_cache_len)
+    feed(cache, *torch.randn(2, 1, 2, 256, 64))
+    cache.crop(-2)
+    keys = cache.layers[0].keys
+    assert len(tensors_of(cache, tmp_path)["layers.0.pages"]) == 1
+    assert torch.equal(cache.layers[0].keys, keys)
+    assert torch.equal(TurboQuantCache.load(tmp_path / "file", llama_config()).layers[0].keys, keys)

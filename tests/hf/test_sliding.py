@@ -9,7 +9,7 @@ import transformers
 from transformers import DynamicCache
 
 from families import BASE, tiny_family
-from helpers import FIXTURES, digit_tokenizer, feed, relative_error, tiny_model, using, waves
+from helpers import FIXTURES, counting_reads, digit_tokenizer, feed, relative_error, tiny_model, using, waves
 from tq_hf import Profile, TurboQuantCache, enable
 
 WINDOW = 700
@@ -132,9 +132,10 @@ def test_while_the_past_is_recorded_only_a_crop_releases():
     cache = TurboQuantCache(model.config, bits=8)
     cache.activate_past_recording()
     logits(model, cache, tokens, 2000)
-    before = cache.nbytes
+    before, fresh = cache.nbytes, TurboQuantCache(model.config, bits=8)
+    logits(model, fresh, tokens, 1400)
     cache.crop(-600)
-    assert cache.nbytes < 0.5 * before
+    assert cache.nbytes == fresh.nbytes < before
     assert (
         relative_error(
             logits(model, cache, tokens, 1410), logits(model, DynamicCache(config=model.config), tokens, 1410)
@@ -177,9 +178,8 @@ def test_as_in_a_static_cache_a_model_that_only_slides_goes_past_max_cache_len(t
 
 
 def test_a_chat_continues_from_its_kept_ring():
-    model, tokens, read = sliding("gemma3"), torch.randint(1, 127, (1, 1500)), []
-    model.model.embed_tokens.register_forward_pre_hook(lambda module, inputs: read.append(inputs[0].shape[1]))
-    with enable(model, bits=8, prefix_cache=1 << 30):
+    model, tokens = sliding("gemma3"), torch.randint(1, 127, (1, 1500))
+    with enable(model, bits=8, prefix_cache=1 << 30), counting_reads(model) as read:
         model.generate(tokens[:, :1400], max_new_tokens=5)
         read.clear()
         answer = model.generate(tokens, max_new_tokens=5)

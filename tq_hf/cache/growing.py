@@ -68,14 +68,12 @@ class GrowingLayer(PackedLayer):
 
     def _append(self, keys: Tensor, values: Tensor) -> LayerStep:
         store, start = self._prepare_for(keys, values), self.first_visible(self.length)
-        in_tail, dtype = self.length - self.packed, store.dtype
-        if keys.dtype != dtype or values.dtype != dtype:  # as concatenation would
-            dtype = torch.promote_types(dtype, torch.promote_types(keys.dtype, values.dtype))
+        in_tail = self.length - self.packed
         needed = in_tail + keys.shape[2]
-        if needed > store.tail_slots or dtype != store.dtype:
+        if needed > store.tail_slots:
             roomy = min(round_up(needed, self._spare_slots(store)), store.policy.window + store.policy.granule)
             tail_slots = max(needed, roomy) if in_tail else needed
-            store = self.store = editing.with_tail(store, tail_slots, range(self.packed, self.length), dtype)
+            store = self.store = editing.with_tail(store, tail_slots, range(self.packed, self.length))
         operations.append(self.backend, store, keys, values)
         self.length += keys.shape[2]
         return LayerStep(self, (keys, values), start=start, stop=self.length, length=self.length, packed=self.packed)

@@ -229,6 +229,11 @@ class PackedLayer(DynamicLayer):
         elif store.device != keys.device:  # as after loading a cache for a model that is spread over devices
             self.move(keys.device)
         assert self.store is not None
+        dtype = keys.dtype if keys.dtype == values.dtype else torch.promote_types(keys.dtype, values.dtype)
+        if self.store.dtype != dtype:  # as after loading a file that was written in another
+            length, packed = self.lengths()
+            converted = editing.with_tail(self.store, self.store.tail_slots, range(packed, length), dtype)
+            self.adopt(converted, length=length, packed=packed, oldest=self.oldest(), ledger=self.ledger)
         return self.store
 
     def _is_due(self, store: Store, *, length: int, packed: int) -> bool:
@@ -348,13 +353,18 @@ class PackedLayer(DynamicLayer):
             tokens = self._decoded(store, start=0, stop=kept)
             self._clear()
             self._add(*tokens)
-        elif kept < packed and (rest := kept % store.policy.granule):
-            # The last page's mean came partly from tokens that are going, so the others go back to the tail.
-            tokens = self._decoded(store, start=kept - rest, stop=kept)
-            self._crop(store, packed=packed, kept=kept - rest)
-            self._add(*tokens)
         else:
             self._crop(store, packed=packed, kept=kept)
+            if length - kept > CROP_ROOM:  # after every rejected draft, it would code the same tokens over and over
+                self.unpack_cropped_page()
+
+    def unpack_cropped_page(self) -> None:
+        """Its mean came partly from tokens that are gone, so those that stay go back to the tail."""
+        store, (length, packed) = self.store, self.lengths()
+        if store is not None and (rest := packed % store.policy.granule):
+            tokens = self._decoded(store, start=packed - rest, stop=length)
+            self._crop(store, packed=packed, kept=packed - rest)
+            self._add(*tokens)
 
     def _decoded(self, store: Store, *, start: int, stop: int) -> list[Tensor]:
         return [operations.read(self.backend, store, side, start, stop) for side in (KEYS, VALUES)]

@@ -1,5 +1,6 @@
 """Writing a cache's layers to a file. docs/file-format.md lists the fields."""
 
+import copy
 from typing import Any
 
 import torch
@@ -83,6 +84,10 @@ def _packed_fields(layer: PackedLayer, codecs: CodecWriter) -> Fields:
     layer.take_writes()
     if layer.store is None:
         return {}, {}
+    if layer.lengths()[1] % layer.policy.granule:
+        layer = copy.copy(layer)
+        layer.unpack_cropped_page()
+        assert layer.store is not None
     store, rows, (length, packed) = layer.store, layer.store.rows, layer.lengths()
     entry = {"oldest": layer.oldest(), "packed": packed, "recent": length - packed}
     entry_codecs = {"codecs": codecs.numbers(store.pool.codebook), "blocks": store.plan.blocks}

@@ -87,7 +87,7 @@ def _weights_in_use(model: Any) -> tuple[dict[str, Tensor], list[Any]]:
         is_idle = module.disable_adapters or getattr(module, "merged", False)
         active = [] if is_idle else list(module.active_adapters)
         for own_name, weight in module.named_parameters():
-            holder, adapter, *rest = [*own_name.split("."), ""]
+            holder, adapter, *rest = f"{own_name}.".split(".")
             if holder in module.adapter_layer_names:
                 weights.pop(f"{name}.{own_name}", None)
                 if adapter in active:
