@@ -89,12 +89,14 @@ class Observed(NamedTuple):
 
     query: [batch, query heads, newest tokens, key dim]
     real:  bool [batch or 1, columns], false for padding. Column 0 is position `real_start`.
+    after: what was just read from the store. Unless a graph must compute that first, it packs into a copy of the store.
     """
 
     query: Tensor | None = None
     scale: float = 1.0
     real: Tensor | None = None
     real_start: int = 0
+    after: Sequence[Tensor] = ()
 
 
 RECENT_QUERIES = 2048  # of one call; more would slow a long prefill, and teach nothing

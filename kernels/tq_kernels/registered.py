@@ -116,7 +116,7 @@ def read(backend: Backend, store: Store, side: int, start: int, stop: int) -> Te
     return torch.ops.tq_hf.read(*_flattened(backend, store), side, start, stop)
 
 
-_PACK = f"(Tensor(a!){_STORE}, Tensor? query, float scale, Tensor? real, SymInt real_start) -> ()"
+_PACK = f"(Tensor(a!){_STORE}, Tensor? query, float scale, Tensor? real, SymInt real_start, Tensor[] after) -> ()"
 _ATTENTION = "float scale, Tensor? mask, SymInt mask_start, bool causal, SymInt lookback, float softcap, Tensor? sinks"
 _register("append", f"(Tensor(a!){_STORE}, Tensor keys, Tensor values) -> ()", _append, lambda *_: None)
 _register("pack", _PACK, _pack, lambda *_: None)

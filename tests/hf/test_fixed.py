@@ -1,5 +1,7 @@
 """max_cache_len: one compiled graph, launches that can be replayed, and the end of the room."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers
@@ -35,28 +37,25 @@ def logits(model, cache, length, padding=0, steps=8, **options):
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_one_graph_serves_every_prompt_with_the_growing_caches_results(compiler, monkeypatch):
+def test_one_graph_serves_every_prompt_with_the_growing_caches_results(compiler):
     model, options = tiny_model(), compiled(compiler)
-    cache, attend, addresses = TurboQuantCache(model.config, max_cache_len=500), operations.attend, []
-
-    def recording(backend, store, *arguments):
-        addresses.append(store.pool.pages.data_ptr())
-        return attend(backend, store, *arguments)
+    cache = TurboQuantCache(model.config, max_cache_len=500)
 
     # The short prompt packs its first page, and so is fitted, inside the graph.
     for length, padding, steps in [(300, 0, 30), (20, 5, 301), (390, 140, 70)]:
         expected = logits(model, TurboQuantCache(model.config), length, padding, steps)
         cache.reset()
-        addresses.clear()
-        with monkeypatch.context() as patch:
-            patch.setattr(operations, "attend", recording)
+        with mock.patch.multiple(
+            operations, attend=mock.Mock(wraps=operations.attend), pack=mock.Mock(wraps=operations.pack)
+        ):
             assert relative_error(logits(model, cache, length, padding, steps, **options), expected) < 1e-3
-        assert len(addresses) == 2 * (steps - 1)
+        assert attend.call_count == 2 * (steps - 1)
         assert [(row.attention, row.packed) for row in cache.describe().rows] == [
             ("fused", (length + steps - 65) // 128 * 128)
         ] * 2
         if compiler == "inductor":  # aot_eager works on copies
-            assert set(addresses) == {layer.store.pool.pages.data_ptr() for layer in cache.layers}
+            addresses = {call.args[1].pool.pages.data_ptr() for call in attend.call_args_list + pack.call_args_list}
+            assert addresses == {layer.store.pool.pages.data_ptr() for layer in cache.layers}
     assert counters["stats"]["unique_graphs"] == 1
 
 

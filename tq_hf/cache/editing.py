@@ -34,6 +34,8 @@ def borrow_tail(store: Store, tokens: int, rows: slice = slice(None)) -> Store:
     """The same store with room for a long step, in all rows or in one. `return_tail` ends the loan."""
     with plain_tensors(store.device):
         exact = _exact_with_tail(store, store.tail_slots + tokens, rows).expand(store.row_count, -1, -1, -1)
+    if torch.compiler.is_compiling():
+        exact = exact.clone()  # Inductor fails on an operator that writes into a view of symbolic size
     return Store(store.pool, store.rows._replace(exact=exact), store.policy)
 
 

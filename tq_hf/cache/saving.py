@@ -82,12 +82,11 @@ def _is_counting(layer: Any) -> bool:
 def _packed_fields(layer: PackedLayer, codecs: CodecWriter) -> Fields:
     layer.pack_unseen()
     layer.take_writes()
-    if layer.store is None:
-        return {}, {}
     if layer.lengths()[1] % layer.policy.granule:
         layer = copy.copy(layer)
         layer.unpack_cropped_page()
-        assert layer.store is not None
+    if layer.store is None:
+        return {}, {}
     store, rows, (length, packed) = layer.store, layer.store.rows, layer.lengths()
     entry = {"oldest": layer.oldest(), "packed": packed, "recent": length - packed}
     entry_codecs = {"codecs": codecs.numbers(store.pool.codebook), "blocks": store.plan.blocks}

@@ -45,6 +45,7 @@ class LayerStep:
         self.start, self.stop, self.length, self.packed = start, stop, length, packed
         self.filled = None if length is None else length - start
         self.decoded: tuple[Tensor, Tensor] | None = None
+        self.results: list[Tensor] = []  # of reading the store, in a graph
         self.is_decoded = False
         self.is_open = True  # until the layer has been packed
         self.is_stale = False  # once the layer has taken more tokens
@@ -60,6 +61,8 @@ class LayerStep:
 
     def _read(self, side: int, stop: int) -> Tensor:
         tokens = registered.read(self.layer.backend, self.store, side, self.start, stop)
+        if self.length is None:
+            self.results.append(tokens)
         if self.new[side].requires_grad and self.filled is not None:
             tokens[:, :, self.filled - self.new_tokens : self.filled] = self.new[side]
         return tokens
@@ -91,6 +94,8 @@ class LayerStep:
             keys, values = store.tail_sides
             return call.over(keys.narrow(2, self.start, self.filled), values.narrow(2, self.start, self.filled))
         output = registered.attend(layer.backend, store, query, attention)
+        if self.length is None:
+            self.results.append(output)
         if not layer.backend.fuses(store) or operations.is_long(layer.backend, store, query):
             layer.path = "chunked"
         return output
@@ -120,5 +125,5 @@ class LayerStep:
             # Layers that share this one's tokens attend to them as they are then held, if they still are.
             sees_released = self.new_tokens > CROP_ROOM and self.layer.history is not None
             outlasting = self.layer.store_to_outlast_packing() if sees_released else None
-            self.layer.pack(observed)
+            self.layer.pack(observed._replace(after=self.results) if self.results else observed)
             self.store = outlasting or self.layer.store
