@@ -34,9 +34,10 @@ def running_server(flags, model, folder):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     log, command = folder / "log", [sys.executable, "-m", "tq_hf.serving.command", "--port", str(port), *flags, model]
+    environment = child_environment() | {"HF_ASSETS_CACHE": str(folder / "assets")}
     with (
         log.open("w") as output,
-        subprocess.Popen(command, env=child_environment(), stdout=output, stderr=output) as process,
+        subprocess.Popen(command, env=environment, stdout=output, stderr=output) as process,
     ):
         try:
             running = Server(process, log, port, model)

@@ -45,9 +45,8 @@ def test_one_graph_serves_every_prompt_with_the_growing_caches_results(compiler)
     for length, padding, steps in [(300, 0, 30), (20, 5, 301), (390, 140, 70)]:
         expected = logits(model, TurboQuantCache(model.config), length, padding, steps)
         cache.reset()
-        with mock.patch.multiple(
-            operations, attend=mock.Mock(wraps=operations.attend), pack=mock.Mock(wraps=operations.pack)
-        ):
+        attend, pack = mock.Mock(wraps=operations.attend), mock.Mock(wraps=operations.pack)
+        with mock.patch.multiple(operations, attend=attend, pack=pack):
             assert relative_error(logits(model, cache, length, padding, steps, **options), expected) < 1e-3
         assert attend.call_count == 2 * (steps - 1)
         assert [(row.attention, row.packed) for row in cache.describe().rows] == [

@@ -1,5 +1,8 @@
 """tq-serve on models that are not like Llama."""
 
+from unittest import mock
+
+import huggingface_hub
 import pytest
 import torch
 
@@ -7,6 +10,8 @@ from families import tiny_family
 from helpers import digit_tokenizer
 from servers import running_server
 from tq_hf import enable
+from tq_hf.identity.state import state_of
+from tq_hf.serving.server import kept
 
 TOKENS = torch.arange(1, 801) * 7 % 127 + 1
 IN_TURN = "requests are served in turn, each with a compressed cache"
@@ -54,7 +59,7 @@ def test_a_client_gets_the_compressed_models_answer(family, said, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_automatic_profile_is_measured_once(tmp_path, monkeypatch):
+def test_an_automatic_profile_is_measured_once(tmp_path):
     from transformers import AutoTokenizer
 
     from tq_eval.inputs.paper import SMALL_MODEL
@@ -62,9 +67,24 @@ def test_an_automatic_profile_is_measured_once(tmp_path, monkeypatch):
     tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
     tiny_family("llama", vocab_size=len(tokenizer)).save_pretrained(tmp_path / "model")
     tokenizer.save_pretrained(tmp_path / "model")
-    monkeypatch.setenv("HF_ASSETS_CACHE", str(tmp_path / "assets"))
     for is_first in (True, False):
         with running_server(["--profile", "auto"], str(tmp_path / "model"), tmp_path) as server:
             assert server.ask("Hello", 2).choices
             assert ("measuring a profile" in server.log.read_text()) == is_first
-    assert len(list((tmp_path / "assets").rglob("*.safetensors"))) == 1
+    assert len(list((tmp_path / "assets/tq-hf/profiles").rglob("*.safetensors"))) == 1
+
+
+def test_a_basis_is_fitted_once_for_its_weights_and_options_and_again_if_its_file_is_damaged(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path), raising=False)
+    model, fit = tiny_family("llama"), mock.Mock(wraps=kept.fit_basis)
+    monkeypatch.setattr(kept, "fit_basis", fit)
+    first, again = (kept.kept_basis(model, {}, state_of(model)) for _ in range(2))
+    torch.testing.assert_close(again, first, rtol=0, atol=0)
+    assert fit.call_count == 1
+    next(tmp_path.rglob("*.safetensors")).write_bytes(b"half a file")
+    kept.kept_basis(model, {}, state_of(model))
+    kept.kept_basis(model, {"recipe": "paper"}, state_of(model))
+    model.model.layers[0].self_attn.k_proj.weight.data.mul_(2)
+    kept.kept_basis(model, {}, state_of(model))
+    assert fit.call_count == 4

@@ -9,7 +9,7 @@ import math
 import numbers
 import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,6 +100,7 @@ class Enabled:
 
     _is_copy = False  # made by copying the model, so that nobody need hold this handle
     _promised_state: ModelState | None = None
+    _find_basis: Callable[[ModelState], dict[int, Basis]] | None = None  # in place of fitting one
 
     def __init__(self, model: Any, options: dict[str, Any], prefixes: PrefixCache | None) -> None:
         self._model, self._prefixes = model, prefixes
@@ -258,7 +259,9 @@ class Enabled:
         require_continuous_batching()
         from .engine import start_manager
 
-        return start_manager(self._model, self._new_cache(), self._model_basis, self._model_state, *args, **kwargs)
+        return start_manager(
+            self._model, self._new_cache(), self._find_basis or self._model_basis, self._model_state, *args, **kwargs
+        )
 
     def _model_basis(self, state: ModelState) -> dict[int, Basis]:
         if self._basis is None or self._basis[0] != state:

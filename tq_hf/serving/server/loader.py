@@ -1,5 +1,6 @@
 """What runs in the model's own process."""
 
+import functools
 import logging
 import weakref
 from typing import Any
@@ -13,8 +14,8 @@ from ...cache.cache import TurboQuantCache
 from ...identity.scopes import current_scope
 from ..enable import enable, require_compressible
 from ..servable import why_unbatched
+from .kept import kept_basis, kept_profile
 from .placement import place
-from .profiles import kept_profile
 
 _PREFIX_CACHE_BYTES = 1 << 30  # for requests that are served in turn
 _log = logging.getLogger("tq_hf")
@@ -61,7 +62,9 @@ class CompressingLoader:
         with enable(model, **options):
             reason = self._why_in_turn(model, processor, sample)
         if reason is None:
-            enable(model, **options)._promise_no_change()
+            handle = enable(model, **options)
+            handle._promise_no_change()
+            handle._find_basis = functools.partial(kept_basis, model, options)
             _batch_for_clients(model)
         else:
             _log.warning(f"tq-hf: requests are served in turn, each with a compressed cache, since {reason}.")
