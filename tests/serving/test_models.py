@@ -2,7 +2,6 @@
 
 from unittest import mock
 
-import huggingface_hub
 import pytest
 import torch
 
@@ -75,8 +74,7 @@ def test_an_automatic_profile_is_measured_once(tmp_path):
 
 
 def test_a_basis_is_fitted_once_for_its_weights_and_options_and_again_if_its_file_is_damaged(tmp_path, monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", str(tmp_path))
-    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path), raising=False)
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path))
     model, fit = tiny_family("llama"), mock.Mock(wraps=kept.fit_basis)
     monkeypatch.setattr(kept, "fit_basis", fit)
     first, again = (kept.kept_basis(model, {}, state_of(model)) for _ in range(2))
