@@ -15,18 +15,18 @@ demo: .venv/library
 test: .venv/everything $(OLDEST)
 	$(IN_VENV) $(PYTEST) -m "not slow" --ignore tests/mock_gpu
 	$(ON_MOCK_GPU) -m "not slow"
-	$(ON_OLDEST) -m "not slow" $(patsubst %,tests/hf/test_%.py,enable families generate prefix_cache sliding)
+	$(ON_OLDEST) -m "not slow" tests/hf/test_enabling.py $(patsubst %,tests/hf/cache/test_%.py,families generate sliding) tests/hf/prefixes
 
 test-slow: .venv/everything $(OLDEST)
 	$(IN_VENV) $(PYTEST) -m slow --ignore tests/mock_gpu
 	$(ON_MOCK_GPU) -m slow
-	$(ON_OLDEST) tests/hf tests/eval/test_baselines.py tests/eval/test_bench.py
+	$(ON_OLDEST) tests/hf --ignore tests/hf/serving tests/eval/test_baselines.py tests/eval/test_bench.py
 	.venv/bin/python tests/sweep.py
 
 test-kernels: .venv/everything
 	$(IN_VENV) $(PYTEST) tests/kernels
 	$(ON_MOCK_GPU)
-	.venv/bin/python tests/modelled_cycles.py
+	.venv/bin/python tools/modelled_cycles.py
 
 lint: .venv/everything
 	.venv/bin/ruff check .

@@ -5,8 +5,8 @@ import torch
 from helpers import device_for, exact_attention, feed, llama_config, relative_error
 from stores import backend_named
 from tq_hf import TurboQuantCache
-from tq_hf.recipes.adaptive import AdaptiveRecipe
-from tq_hf.recipes.tables import curved_segment
+from tq_hf.spec.adaptive import AdaptiveRecipe
+from tq_hf.spec.tables import curved_segment
 from tq_kernels import operations
 from tq_kernels.calls import Attention
 from tq_kernels.format import Codec

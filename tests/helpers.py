@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 from tq_hf import TurboQuantCache
-from tq_hf.cache.compat import CACHE_KEYWORD
+from tq_hf.compat import CACHE_KEYWORD
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -103,7 +103,10 @@ def cudnn_allowances():
 def child_environment():
     """For a child process that sees this checkout, and Triton's compiler in place of its interpreter."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    paths = [environment.get("PYTHONPATH"), *(str(ROOT / folder) for folder in (".", "kernels", "eval", "tests"))]
+    paths = [
+        environment.get("PYTHONPATH"),
+        *(str(ROOT / folder) for folder in (".", "kernels", "eval", "tests", "tools")),
+    ]
     return environment | {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "OMP_NUM_THREADS": "1"}
 
 

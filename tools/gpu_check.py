@@ -31,10 +31,12 @@ class Part(NamedTuple):
 
 _ON_GPU, _SWEEPS = "(triton or gpu)", "(every_recipe_and_head_size or every_width)"
 PARTS = {
-    "first": Part(tests=("tests/hf/test_gpu.py",), timings=("generate",)),
+    "first": Part(tests=("tests/hf/cache/test_gpu.py",), timings=("generate",)),
     "attention": Part(tests=("tests/kernels/test_attention.py", "-k", f"{_ON_GPU} and not {_SWEEPS}")),
     "layer": Part(timings=("layer",)),
-    "cache": Part(tests=("tests/hf", "--ignore", "tests/hf/test_gpu.py", "-k", _ON_GPU)),
+    "cache": Part(
+        tests=("tests/hf", "--ignore", "tests/hf/serving", "--ignore", "tests/hf/cache/test_gpu.py", "-k", _ON_GPU)
+    ),
     "packing": Part(tests=("tests/kernels", "--ignore", "tests/kernels/test_attention.py", "-k", _ON_GPU)),
     "widths": Part(tests=("tests/kernels/test_attention.py", "-k", f"{_ON_GPU} and {_SWEEPS}")),
     "model": Part(timings=("model",)),

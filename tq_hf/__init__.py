@@ -1,8 +1,8 @@
 """TurboQuant (arXiv:2504.19874) for transformers' KV cache and for vector search. Only these names are public."""
 
 from .cache.cache import TurboQuantCache
+from .enabling import enable
 from .profiles.profile import Profile
-from .serving.enable import enable
 from .vectors.index import VectorIndex
 from .vectors.quantizers import TurboQuantMSE, TurboQuantProd
 

@@ -9,21 +9,21 @@ from tq_kernels.sdpa import without_cudnn
 from tq_kernels.selection import select_backend
 from tq_kernels.torch_backend.codes import nearest
 
-from .cache.compat import CACHE_KEYWORD, SUPPORTS_BATCHING, cropped_length
-from .cache.layout import whole_history_layers
-from .cache.lazy import StandIn, Step, stand_ins
-from .cache.sdpa import AttentionCall
-from .cache.summary import cached_values
+from .attention.call import AttentionCall
+from .attention.stand_ins import StandIn, Step, stand_ins
+from .cache.describe import cached_values
 from .checks import MAX_DIM
+from .compat import CACHE_KEYWORD, SUPPORTS_BATCHING, cropped_length
 from .files.replacing import replacing
 from .identity.checkpoints import file_digest, folder_digest
 from .memory import held_bytes, tensors
 from .profiles.passages import built_in_texts
 from .profiles.profile import head_shares
-from .recipes.adaptive import AdaptiveRecipe
-from .recipes.recipe import Ceilings
-from .recipes.tables import curved_segment, haar_rotation
 from .running import prefill_progress
+from .spec.adaptive import AdaptiveRecipe
+from .spec.kinds import whole_history_layers
+from .spec.recipe import Ceilings
+from .spec.tables import curved_segment, haar_rotation
 
 __all__ = [  # noqa: RUF022 (grouped by use)
     # Running a model against any cache, and counting bytes.

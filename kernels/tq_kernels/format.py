@@ -42,9 +42,6 @@ class Scaling(IntEnum):
     SAME_NORM = 3  # the same codes, scale = |x| / |l|
 
 
-Fit = Scaling  # its name in earlier pickles
-
-
 class Curve(NamedTuple):
     """The levels u · (1 + |u|) that suit a standard Gaussian best."""
 

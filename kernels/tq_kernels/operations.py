@@ -23,16 +23,13 @@ def append(backend: Backend, store: Store, keys: Tensor, values: Tensor, spans: 
     if keys.dtype != store.dtype or values.dtype != store.dtype:
         _check_tokens("keys", keys, store, store.key_dim, spans)
         keys, values = keys.to(store.dtype), values.to(store.dtype)
-    form = (backend, _spans_form(spans, store), _form(keys), _form(values))
+    spans_form = None if spans is None else _spans_form(spans, store)
+    form = (backend, spans_form, keys.shape, keys.stride(), keys.device, values.shape, values.stride(), values.device)
     latest_form, run = store.latest_append
     if form != latest_form:
         run = _appender(backend, store, keys, values, spans)
         store.latest_append = (form, run)
     run(store, keys, values, spans)
-
-
-def _form(tokens: Tensor) -> tuple[Any, ...]:
-    return tokens.shape, tokens.stride(), tokens.dtype, tokens.device
 
 
 def _spans_form(spans: Spans | None, store: Store) -> tuple[Any, ...] | None:
@@ -68,7 +65,8 @@ def pack(backend: Backend, store: Store, observed: Observed, spans: Spans | None
             raise ValueError(f"`real` is bool [batch, columns] with no spans, not {real.dtype} {tuple(real.shape)}.")
         _check_device("`real`", real, store)
         observed = observed._replace(real=with_unit_stride(real).expand(store.row_count, -1))
-    form = (backend, _spans_form(spans, store), None if query is None else _form(query), observed.scale)
+    query_form = None if query is None else (query.shape, query.stride(), query.dtype, query.device)
+    form = (backend, _spans_form(spans, store), query_form, observed.scale)
     latest_form, run = store.latest_pack
     if form != latest_form:
         run = _packer(backend, store, observed, spans)
@@ -114,7 +112,8 @@ def attend(backend: Backend, store: Store, query: Tensor, attention: Attention, 
         attention = attention._replace(sink_logits=sink_logits.detach().float().contiguous())
     mask_dtype, has_sinks = None if mask is None else mask.dtype, sink_logits is not None
     spans_form = None if spans is None else (_spans_form(spans, store), most_pages(store, attention, spans))
-    form = (backend, spans_form, _form(query), mask_dtype, has_sinks, scale, causal, lookback, softcap)
+    query_form = (query.shape, query.stride(), query.dtype, query.device)
+    form = (backend, spans_form, query_form, mask_dtype, has_sinks, scale, causal, lookback, softcap)
     latest_form, run = store.latest_attend
     if form != latest_form:
         run = _attender(backend, store, query, attention, spans)
@@ -160,8 +159,10 @@ def _checked_mask(mask: Tensor, start: int, query: Tensor, store: Store, spans: 
         raise ValueError("A ragged batch of several rows takes no mask. Use `causal` and `lookback`.")
     if mask.dim() != 4 or not (mask.dtype == torch.bool or mask.dtype in EXACT_DTYPES):
         raise ValueError(f"A mask is boolean or additive, with four axes, not {mask.dtype} {tuple(mask.shape)}.")
-    _check_device("The mask", mask, store)
-    return with_unit_stride(mask).expand(*query.shape[:3], -1)
+    if mask.device != store.device or mask.stride(3) != 1:
+        _check_device("The mask", mask, store)
+        mask = with_unit_stride(mask)
+    return mask.expand(*query.shape[:3], -1)
 
 
 def _check_tokens(name: str, tokens: Tensor, store: Store, dim: int, spans: Spans | None) -> None:

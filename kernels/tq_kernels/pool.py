@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .format import PAGE, Codec, Tables, round_up
-from .plan import TABLE_ALIGNMENT, Entry, Plan
+from .format import PAGE, Codec, Tables
+from .plan import Entry, Plan
 from .tensors import send_by_value
 
 
@@ -40,21 +40,6 @@ class Codebook:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Codebook.over, (self.plan, self.constants)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Only older pickles have a state. Their entries have fewer fields."""
-        vars(self).update(vars(Codebook.over(state["plan"], state["constants"])))
-
-    @classmethod
-    def sharing(cls, plan: Plan, constants: Tensor) -> "Codebook":
-        """Only older pickles call this, by name. Their constants are each codec's own rotation and then its levels."""
-        tables, start = [], 0
-        for codec in plan.codecs:
-            rotation = constants.narrow(0, start, codec.coords * codec.dim)
-            levels = constants.narrow(0, start + len(rotation), len(codec.segments) * codec.level_count)
-            tables.append(Tables(levels.view(len(codec.segments), -1), rotation.view(codec.coords, codec.dim)))
-            start += round_up(len(rotation) + len(levels), TABLE_ALIGNMENT)
-        return cls.of(plan, tables, constants.device)
 
     def tables(self, codec: Codec) -> Tables:
         number = self.plan.codecs.index(codec)

@@ -1,7 +1,7 @@
 """The operations as torch operators, which is how a compiled graph holds them.
 
-Each function here has the signature of the plain one, less the spans, and calls that directly outside a graph: the
-dispatcher would double a short step's time.
+Each function here has the signature of the plain one, less the spans. The dispatcher would double a short step's time,
+so `append` and `attend` are only for a graph, and `pack` and `read` call the plain one outside a graph.
 """
 
 import weakref
@@ -74,8 +74,6 @@ def _append(backend: Backend, store: Store, keys: Tensor, values: Tensor) -> Non
 
 
 def append(backend: Backend, store: Store, keys: Tensor, values: Tensor) -> None:
-    if not torch.compiler.is_compiling():
-        return operations.append(backend, store, keys, values)
     torch.ops.tq_hf.append(*_flattened(backend, store), keys, values)
 
 
@@ -99,8 +97,6 @@ def _attend_fake(rows: Rows, query: Tensor, *rest: Any) -> Tensor:
 
 
 def attend(backend: Backend, store: Store, query: Tensor, attention: Attention) -> Tensor:
-    if not torch.compiler.is_compiling():
-        return operations.attend(backend, store, query, attention)
     return torch.ops.tq_hf.attend(*_flattened(backend, store), query, *attention[:-1])  # a graph knows no lengths
 
 

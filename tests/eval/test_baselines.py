@@ -15,7 +15,7 @@ from tq_eval.running.footprint import bits_per_value
 from tq_eval.running.methods import make_cache
 from tq_eval.running.models import next_logits
 from tq_eval.running.prefill import prefilled
-from tq_hf.recipes.tables import haar_rotation
+from tq_hf.spec.tables import haar_rotation
 
 METHODS = ["turboquant:3.5", "paper:2.5", "paper-prod:3.5", "kivi:2", "snapkv:0.25", "pyramidkv:0.25", "polarquant"]
 METHODS += ["paper-script:3.5", "kivi:2:sinks=4", "fp8", "q4_0:rotate=true:window=8", "streaming:0.25"]

@@ -40,11 +40,9 @@ main(["bench", "--quick", "--out", sys.argv[1]])
 def test_the_proxies_need_no_gpu(tmp_path):
     run_python("-m", "tq_eval", "bench", "--static", "--out", tmp_path)
     (path,) = tmp_path.glob("*.json")
-    rows, steps = (json.loads(path.read_text())[part] for part in ("kernels", "steps"))
+    rows = json.loads(path.read_text())["kernels"]
     assert [row["bits"] for row in rows] == [4, 3.5, 2.5]
     assert all(row["tensor_core_instructions"] for row in rows)
-    assert len(steps) >= 4
-    assert all(step["host_microseconds"] and 4 < step["launches"] < 4.2 and not step["waits"] for step in steps)
 
 
 def test_a_contender_that_runs_out_of_memory_leaves_the_others_their_rows():

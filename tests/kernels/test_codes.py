@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from helpers import TRITON, device_for, relative_error
-from tq_hf.recipes.tables import build_tables, curved_segment
+from tq_hf.spec.tables import build_tables, curved_segment
 from tq_hf.vectors import pages
 from tq_kernels.bitpack import pack_streams, unpack_streams
 from tq_kernels.format import CURVES, TRELLIS_CURVES, Codec, Scaling, Segment, page_count

@@ -7,7 +7,7 @@ from attending import build, check, one_width
 from helpers import exact_attention, relative_error
 from processors import NATIVE, assembly, in_floats, use_only, without_bytes
 from stores import add, backend_named, held, make_store, ragged
-from tq_hf.recipes.tables import curved_segment
+from tq_hf.spec.tables import curved_segment
 from tq_kernels import operations
 from tq_kernels.calls import Attention
 from tq_kernels.format import CURVES, PAGE, TRELLIS_CURVES

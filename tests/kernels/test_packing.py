@@ -5,7 +5,7 @@ import torch
 
 from helpers import TRITON, exact_attention, relative_error
 from stores import add, backend_named, held, make_store, ragged, uneven
-from tq_hf.cache import editing
+from tq_hf.pages.rows import crop_rows
 from tq_kernels import operations
 from tq_kernels.calls import Attention, Spans
 from tq_kernels.pool import Pool
@@ -139,7 +139,7 @@ def test_scales_of_one_byte_keep_their_values_when_a_cropped_page_gets_larger_to
     keys, values = torch.randn(2, 1, 1, 128, 16) * torch.logspace(0, 0.5, 128)[:, None]
     add(backend, store, keys, values)
     assert store.pool.block(0).scales.dtype == torch.uint8
-    editing.crop(store, packed=128, kept=40)
+    crop_rows(store, packed=128, kept=40)
     before = held(store)
     values[:, :, 90] = torch.nan
     add(backend, store, 9 * keys[:, :, 40:], 9 * values[:, :, 40:])

@@ -12,7 +12,7 @@ import torch
 def mock_gpu():
     if os.environ.get("TRITON_INTERPRET") != "0" or torch.cuda.is_available() or not importlib.util.find_spec("triton"):
         pytest.skip("it needs Triton, TRITON_INTERPRET=0 and no real GPU")
-    from tq_kernels.triton_backend.mock_gpu.driver import MockGpu
+    from mock_gpu.driver import MockGpu
 
     with contextlib.ExitStack() as gpus, torch.no_grad():
         yield lambda *arguments, **options: gpus.enter_context(MockGpu(*arguments, **options))

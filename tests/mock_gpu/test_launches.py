@@ -8,7 +8,7 @@ import scenarios
 from helpers import feed, llama_config, tiny_model
 from stores import make_store
 from tq_hf import TurboQuantCache, VectorIndex, enable
-from tq_hf.cache.fit_report import FitOutcome
+from tq_hf.pages.fit_report import FitOutcome
 from tq_kernels import operations, registered
 from tq_kernels.calls import Attention, Observed
 from tq_kernels.selection import select_backend
@@ -33,7 +33,7 @@ def masked_feed(cache, count, batch, dim=64):
 
 @pytest.fixture
 def waits():
-    from tq_kernels.triton_backend.mock_gpu.waits import counting_waits
+    from mock_gpu.waits import counting_waits
 
     return counting_waits
 
@@ -207,10 +207,10 @@ def test_the_index_kernels_compile(mock_gpu):
     assert {kernel.name for kernel in gpu.kernels.values()} == {"encode", "unpack"}
 
 
-def test_the_inner_loop_is_lean_in_sm_90_code(mock_gpu):
+def test_the_inner_loop_is_lean_in_sm_90_code():
     from tq_eval.bench.static import count_instructions
 
-    loop = count_instructions(mock_gpu(), bits=4)
+    loop = count_instructions(bits=4)
     assert 1 < loop["instructions_a_value"] <= 3
     assert loop["tensor_core_instructions"] > 0
     assert loop["spilled_bytes"] == 0

@@ -1,1 +1,1 @@
-"""The transformers adapter: a DynamicCache whose layers are stores."""
+"""`TurboQuantCache` and its layers."""

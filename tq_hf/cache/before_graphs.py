@@ -1,17 +1,19 @@
-"""Allocating a fixed cache before `generate` compiles its prefill. A graph must find its buffers in place.
+"""What the host does for a fixed cache before a step, which may be a graph that runs none of our Python.
 
-`generate` does this for a StaticCache of its own, and tells any other cache neither the batch size nor the device. So
-the cache looks up the call stack for them, when it is asked for the sizes of a mask.
+A graph must find its buffers in place. `generate` allocates a StaticCache of its own, and tells any other cache neither
+the batch size nor the device. So the cache looks up the call stack for them, when it is asked for the sizes of a mask.
 """
 
 import inspect
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from transformers import DynamicCache, GenerationMixin
+from transformers.cache_utils import StaticLayer
 
-from .compat import CACHE_KEYWORD
+from ..compat import CACHE_KEYWORD
+from . import exact
+from .fixed import FixedLayer, can_wait
 
 _PREFILL = inspect.unwrap(GenerationMixin._prefill).__code__
 
@@ -20,19 +22,52 @@ class Prefill(NamedTuple):
     model: Any
     rows: int
 
-    def sample_tokens(self) -> dict[int, tuple[Tensor, Tensor]]:
-        """By layer, keys and values of no tokens. Only a forward shows their heads, dtype and device."""
+    def finds_ready(self, layer: FixedLayer) -> bool:
+        store, wanted = layer.store, (self.rows, self.model.device, self.model.dtype)
+        return store is not None and (store.row_count, store.device, store.dtype) == wanted
+
+    def allocate(self, layers: list[Any]) -> None:
+        """Only a forward shows each layer's heads, dtype and device."""
         cache = DynamicCache(config=self.model.config)
         tokens = torch.zeros((self.rows, 1), dtype=torch.long, device=self.model.device)
         self.model.base_model(input_ids=tokens, use_cache=True, **{CACHE_KEYWORD: cache})
-        return {
-            index: (layer.keys[:, :, :0], layer.values[:, :, :0])
-            for index, layer in enumerate(cache.layers)
-            if getattr(layer, "keys", None) is not None
-        }
+        for index, (layer, sample) in enumerate(zip(layers, cache.layers, strict=True)):
+            if getattr(sample, "keys", None) is None:
+                continue
+            keys, values = sample.keys[:, :, :0], sample.values[:, :, :0]
+            if isinstance(layer, FixedLayer):
+                layer.prepare_for(keys, values)
+            elif isinstance(layer, StaticLayer):
+                exact.prepare_for(layer, index, keys)
+                if not layer.is_initialized:
+                    layer.lazy_initialization(keys, values)
 
 
-def prefill_to_be_compiled() -> Prefill | None:
+def before_step(layers: list[Any], tokens: int) -> None:
+    """At least one of the layers is a FixedLayer."""
+    fixed = [layer for layer in layers if isinstance(layer, FixedLayer)]
+    first = fixed[0]
+    if (prefill := _prefill_to_be_compiled()) is not None and not prefill.finds_ready(first):
+        prefill.allocate(layers)
+    if not can_wait(first.store.rows.counts if first.store else None):
+        return
+    if first.is_out_of_room(tokens):
+        lengthen_rings(layers, first.lengths()[0] + tokens)
+    if first.spec.policy.packable(first.expect(tokens)):
+        for layer in fixed:
+            if not layer.is_fitted:
+                layer.ask_for_fit()
+
+
+def lengthen_rings(layers: list[Any], length: int) -> None:
+    """Like a StaticCache whose layers all slide, a cache that has only rings can go past max_cache_len."""
+    if all(isinstance(layer, FixedLayer) and layer.spec.history is not None for layer in layers):
+        for layer in layers:
+            if length > layer.max_cache_len:
+                layer.lengthen(max(length, 2 * layer.max_cache_len))  # seldom, since a graph is compiled for each size
+
+
+def _prefill_to_be_compiled() -> Prefill | None:
     """The `generate` call that is about to prefill on this thread, if it may do so in a graph."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not _PREFILL:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from ..model_shape import config_of
+from ..spec.model import config_of
 from .checkpoints import checkpoint_samples
 from .checksums import checksums, is_readable, plain_parts
 from .samples import Samples, Weight, agree, samples_from_json, samples_of

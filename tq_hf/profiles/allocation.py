@@ -10,9 +10,9 @@ from torch import Tensor
 from tq_kernels.format import KEYS, VALUES, Codec, Scaling
 from tq_kernels.plan import ENTRY_BYTES, plan_of
 
-from ..recipes.adaptive import AdaptiveRecipe, split_points
-from ..recipes.options import Allocation, Tier
-from ..recipes.recipe import Ceilings, token_bits
+from ..spec.adaptive import AdaptiveRecipe, split_points
+from ..spec.options import Allocation, Tier
+from ..spec.recipe import Ceilings, token_bits
 
 TIERS = 4  # at most. Each is one more copy of the GPU's inner loop to compile, and a fifth gains little
 _FLOOR = 0.02  # of the mean sensitivity, added to every head: one that was idle on these passages may not stay so

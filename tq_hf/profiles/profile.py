@@ -18,10 +18,10 @@ from tq_kernels.sdpa import without_cudnn
 from ..checks import MAX_DIM, require_integer
 from ..files.container import Format, OpenFile
 from ..identity.record import WeightsRecord
-from ..model_shape import model_shape
-from ..recipes.adaptive import split_points
-from ..recipes.options import Allocation
 from ..running import evaluating
+from ..spec.adaptive import split_points
+from ..spec.model import model_shape
+from ..spec.options import Allocation
 from .allocation import Sensitivity, allocate
 from .passages import built_in_texts
 from .sensitivity import FEWEST_TOKENS, measure_passage

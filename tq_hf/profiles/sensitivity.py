@@ -3,6 +3,7 @@
 Squared gradients of the log-probability of sampled labels estimate the KL that unit noise in a cached value causes.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import torch
@@ -13,14 +14,16 @@ from transformers.cache_utils import DynamicLayer
 from tq_kernels.format import KEYS, PAGE, VALUES
 from tq_kernels.torch_backend.fit import by_token, page_means
 
-from ..cache.compat import CACHE_KEYWORD
+from ..attention.call import AttentionCall
+from ..attention.stand_ins import stand_ins
 from ..cache.growing import GrowingLayer
-from ..cache.layout import releasing_layers, whole_history_layers
-from ..cache.lazy import stand_ins
-from ..cache.sdpa import AttentionCall
-from ..cache.settings import Settings
-from ..recipes.adaptive import AdaptiveRecipe, split_points
-from ..recipes.options import Options
+from ..compat import CACHE_KEYWORD
+from ..notices import Notices
+from ..pages.codebooks import Codebooks
+from ..spec.adaptive import AdaptiveRecipe, split_points
+from ..spec.kinds import layer_specs
+from ..spec.layers import Kind, LayerSpec
+from ..spec.options import Options
 from .allocation import Sensitivity
 
 SCORED = 128  # tokens at the end of a passage, whose predictions count
@@ -69,7 +72,7 @@ class _Probe(DynamicLayer):
         return super().update(key_states, value_states)
 
 
-class _QuietSettings(Settings):
+class _QuietNotices(Notices):
     def warn_once(self, message: str) -> None:
         """The profile is the cure for what a cache would warn of."""
 
@@ -83,19 +86,19 @@ class Measured(NamedTuple):
 
 def measure_passage(model: Any, tokens: Tensor, generator: torch.Generator) -> Measured:
     """tokens is [1, at least FEWEST_TOKENS]."""
-    cache, settings = DynamicCache(config=model.config), _QuietSettings(Options.checked(bits=8), "auto")
-    text_config = model.config.get_text_config(decoder=True)
-    whole = whole_history_layers(cache.layers, text_config)
-    windows = dict(sorted((whole | releasing_layers(cache.layers, text_config, AdaptiveRecipe().window)).items()))
-    for index, window in windows.items():
-        cache.layers[index] = _Probe(GrowingLayer(settings, index, window))
+    cache, codebooks = DynamicCache(config=model.config), Codebooks(seed=0)
+    specs = layer_specs(model.config, LayerSpec(0, Kind.OTHER, Options.checked(bits=8)))
+    packed = [spec for spec in specs if spec.kind is Kind.PACKED]
+    for spec in packed:
+        keeping_all = dataclasses.replace(spec, releases=False)
+        cache.layers[spec.index] = _Probe(GrowingLayer(keeping_all, codebooks, _QuietNotices()))
     with torch.no_grad():
         model(tokens[:, :-SCORED], use_cache=True, logits_to_keep=1, **{CACHE_KEYWORD: cache})
-    probes = {index: cache.layers[index] for index in windows if cache.layers[index].get_seq_length()}
+    probes = {spec.index: cache.layers[spec.index] for spec in packed if cache.layers[spec.index].get_seq_length()}
     if not probes:
         raise ValueError("This model has no layer that TurboQuantCache compresses, so there is nothing to profile.")
     shapes = {index: (probe.keys.shape, probe.values.shape) for index, probe in probes.items()}
-    wanted = {shapes[index] for index in shapes.keys() & whole.keys()} or set(shapes.values())
+    wanted = {shapes[index] for index in shapes if not specs[index].releases} or set(shapes.values())
     if len(wanted) > 1:
         raise ValueError("A profile needs all compressed layers to have heads of the same number and size.")
     # Sliding layers with heads of another size, as in Gemma 4, keep the recipe's own widths.

@@ -1,1 +1,1 @@
-"""Turning compression on for a whole model: `generate`, pipelines, continuous batching and the server."""
+"""Serving many requests at once: the batching engine, and `tq-serve`."""

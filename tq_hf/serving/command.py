@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from transformers.utils.import_utils import is_serve_available
 
-from ..cache.compat import require_continuous_batching
+from ..compat import require_continuous_batching
 
 _SELF_EXPLAINING = (OSError, ValueError, RuntimeError, argparse.ArgumentError)
 

@@ -18,7 +18,7 @@ from ..checks import MAX_DIM, require_integer
 from ..files.codecs import CodecWriter, read_blocks, read_codec
 from ..files.container import Format
 from ..memory import held_bytes
-from ..recipes.tables import build_tables, curved_segment
+from ..spec.tables import build_tables, curved_segment
 from . import pages
 from .centres import Centres
 from .ids import IdSet

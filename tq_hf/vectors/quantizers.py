@@ -10,7 +10,7 @@ from tq_kernels.tensors import norms, plain_tensors
 from tq_kernels.torch_backend.codes import nearest
 
 from ..checks import MAX_DIM, require_integer
-from ..recipes.tables import haar_rotation, lloyd_max, sketch, sketch_levels
+from ..spec.tables import haar_rotation, lloyd_max, sketch, sketch_levels
 
 
 @dataclass(frozen=True)

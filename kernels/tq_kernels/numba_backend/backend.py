@@ -1,5 +1,6 @@
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,7 +27,7 @@ _PAGES_A_SPLIT = 8  # each split folds the query anew, and fewer would not pay f
 _APPEND_SPANS, _APPEND_KEYS, _APPEND_VALUES = slots_of(AppendCall, "batch", "keys", "values")
 _PACK_SPANS, _PACK_QUERY, _PACK_SCRATCH = slots_of(PackCall, "batch", "query", "scratch")
 _ATTEND_SPANS, _ATTEND_QUERY, _ATTEND_SINK_LOGITS = slots_of(AttendCall, "batch", "query", "sink_logits")
-_ATTEND_PARTIAL, _ATTEND_OUTPUT = slots_of(AttendCall, "partial", "output")
+_ATTEND_MASK, _ATTEND_PARTIAL, _ATTEND_OUTPUT = slots_of(AttendCall, "mask", "partial", "output")
 
 
 def _shares(tasks: int, threads: int, *, most: int) -> int:
@@ -144,12 +145,17 @@ class NumbaBackend(Backend):
             output=0,
         )
         prepared, new_floats, is_float32 = to_slots(call), store.rows.stretch.new_empty, query.dtype == torch.float32
+        prepared_for_mask: tuple[Any, ...] | None = None
 
         def run(store: Store, query: Tensor, attention: Attention, spans: Spans | None) -> Tensor:
-            slots, mask, output = prepared[:], attention.mask, new_floats(*output_shape)
+            nonlocal prepared, prepared_for_mask
+            mask, start, output = attention.mask, attention.mask_start, new_floats(*output_shape)
+            if mask is not None and (mask_form := (mask.shape, mask.stride(), start)) != prepared_for_mask:
+                masked = call._replace(mask=tensor_view(mask), mask_itemsize=mask.dtype.itemsize, mask_start=start)
+                prepared, prepared_for_mask = to_slots(masked), mask_form
+            slots = prepared[:]
             if mask is not None:
-                start, itemsize = attention.mask_start, mask.dtype.itemsize
-                slots = to_slots(call._replace(mask=tensor_view(mask), mask_itemsize=itemsize, mask_start=start))
+                slots[_ATTEND_MASK] = mask.data_ptr()
             slots[_ATTEND_QUERY], slots[_ATTEND_OUTPUT] = query.data_ptr(), output.data_ptr()
             if splits > 1:
                 partial = new_floats(partial_size)

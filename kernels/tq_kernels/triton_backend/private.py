@@ -1,7 +1,7 @@
 """Every use of Triton's private parts."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import triton
@@ -41,30 +41,16 @@ def direct_launcher(compiled: Any) -> Callable[[tuple[int, int, int], list[Any]]
     return launch
 
 
-# For the mock GPU.
-
-
-def cuda_driver() -> Any:
-    return private_part("triton.backends.nvidia.driver:CudaDriver")()
-
-
-def use_driver(driver: Any) -> None:
+def pretend_to_have(gpu: Gpu) -> None:
+    """From now on Triton compiles for this NVIDIA GPU, and can launch nothing."""
+    target = private_part("triton.backends.compiler:GPUTarget")(gpu.platform, gpu.architecture, 32)
+    driver = SimpleNamespace(
+        get_current_target=lambda: target,
+        get_current_device=lambda: gpu,
+        get_current_stream=lambda device: 0,
+        utils=SimpleNamespace(get_device_properties=lambda device: {"multiprocessor_count": gpu.multiprocessors}),
+    )
     _driver.set_active(driver)
-
-
-@contextmanager
-def on_kernel_loaded(action: Callable[[int, str, dict[str, str]], None]) -> Iterator[None]:
-    """`action` gets each kernel's handle, its name, and the paths of its files."""
-    hooks = private_part("triton.knobs:runtime.kernel_load_end_hook")
-
-    def hook(module: int, handle: int, name: str, files: dict[str, str], digest: str) -> None:
-        action(handle, name, files)
-
-    hooks.add(hook)
-    try:
-        yield
-    finally:
-        hooks.remove(hook)
 
 
 def disassembler_path() -> str:

@@ -147,8 +147,7 @@ def refuse_as_openai_does(app: FastAPI) -> None:
             status, message = 400 if error.status_code == 422 else error.status_code, str(error.detail)
         message = message.encode(errors="backslashreplace").decode()  # it may quote a client's broken text
         described = {"message": message, "type": "invalid_request_error", "param": getattr(error, "field", None)}
-        # `detail` is where earlier releases had the message.
-        return JSONResponse({"error": described | {"code": None, "detail": message}, "detail": message}, status)
+        return JSONResponse({"error": described | {"code": None}}, status)
 
     for kind in (ValueError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, refuse)

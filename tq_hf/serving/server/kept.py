@@ -12,7 +12,7 @@ from ...files.container import Format
 from ...identity.record import WeightsRecord
 from ...identity.state import ModelState
 from ...profiles.profile import Profile
-from ..basis import FIELDS, Basis, fit_basis
+from ..engine.basis import FIELDS, Basis, fit_basis
 
 _BASIS_FORMAT = Format("tq-hf basis", version=1, first_fully_checked=1)
 

@@ -9,7 +9,7 @@ from transformers.cli.serve import Serve
 from transformers.cli.serving import chat_completion, completion, model_manager, response, server, utils
 
 from ...cache.cache import TurboQuantCache
-from ...model_shape import context_length
+from ...spec.model import context_length
 from . import handlers
 from .clients import NotingClients
 from .loader import CompressingLoader, configs_served_in_turn

@@ -10,10 +10,11 @@ from transformers.cli.serving import model_manager
 from transformers.cli.serving.model_manager import ModelLoader
 from transformers.cli.serving.utils import CBGenerateRunner, Modality
 
-from ...cache.cache import TurboQuantCache
+from ...cache.describe import savings
+from ...enabling import enable, require_compressible
 from ...identity.scopes import current_scope
-from ..enable import enable, require_compressible
-from ..servable import why_unbatched
+from ...spec.cache import CacheSpec
+from ..engine.servable import why_unbatched
 from .kept import kept_basis, kept_profile
 from .placement import place
 
@@ -56,11 +57,11 @@ class CompressingLoader:
         options = dict(self.options)
         if options.get("profile") == "auto":
             options["profile"] = kept_profile(model, getattr(processor, "tokenizer", processor))
-        sample = TurboQuantCache(model.config, **options)
-        for line in sample._savings():
+        spec = CacheSpec.of(model.config, **options)
+        for line in savings(spec, model.config):
             _log.info(f"tq-hf: {line}")
         with enable(model, **options):
-            reason = self._why_in_turn(model, processor, sample)
+            reason = self._why_in_turn(model, processor, spec)
         if reason is None:
             handle = enable(model, **options)
             handle._promise_no_change()
@@ -72,12 +73,12 @@ class CompressingLoader:
             enable(model, **options, prefix_cache=prefix_cache)._promise_no_change()
             _serve_in_turn(model)
 
-    def _why_in_turn(self, model: Any, processor: Any, sample: TurboQuantCache) -> str | None:
+    def _why_in_turn(self, model: Any, processor: Any, spec: CacheSpec) -> str | None:
         if not self.batches:
             return "continuous batching is turned off"
         if ModelLoader.get_model_modality(model.config, processor) != Modality.LLM:
             return "transformers batches only models that take text alone"
-        reason = why_unbatched(model, sample)
+        reason = why_unbatched(model, spec)
         return reason and f"this model cannot be batched: {reason}"
 
 

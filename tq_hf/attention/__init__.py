@@ -1,0 +1,1 @@
+"""The way from a model's attention call to the kernels."""

@@ -1,0 +1,131 @@
+"""The table that `describe` returns."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from tq_kernels.format import KEYS, VALUES, Codec, Scaling
+
+from ..memory import held_bytes, tensors
+from ..spec.cache import CacheSpec
+from ..spec.model import context_length
+from ..spec.options import Allocation
+from ..spec.shapes import shape_of_exact, shapes_of_model
+from ..spec.sizes import savings_in_words
+from .layer import PackedLayer
+
+
+class LayerSummary(NamedTuple):
+    layer: int
+    attention: str  # fused, chunked, dense, unused or uncompressed
+    backend: str | None
+    packed: int | None  # tokens in pages
+    exact: int | None  # tokens after them
+    key_codes: tuple[str, ...]  # for each KV head
+    value_codes: tuple[str, ...]
+    tiers: tuple[int, ...]  # for each KV head, with a profile
+    nbytes: int
+    exact_nbytes: int  # the part of them that is in the model's own floats
+
+
+class Summary(str):
+    """Text that also shows as a table at a prompt or in a notebook."""
+
+    rows: tuple[LayerSummary, ...]
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def savings(spec: CacheSpec, config: PreTrainedConfig | None, layers: Sequence[Any] = ()) -> list[str]:
+    """The layers' own shapes are used once they hold tokens."""
+    shapes = [layer.shape if isinstance(layer, PackedLayer) else shape_of_exact(layer) for layer in layers]
+    if not any(map(any, shapes)) and config is not None:
+        with contextlib.suppress(ValueError):  # the rest of a description is still of use
+            shapes = shapes_of_model(config)
+    longest = spec.max_cache_len or (None if config is None else context_length(config))
+    return savings_in_words(spec.layers, shapes, skipped=spec.skipped, longest=longest) if any(map(any, shapes)) else []
+
+
+def _held_tokens(layer: Any) -> int | None:
+    """Of an uncompressed layer. A static one has more slots than tokens."""
+    keys = getattr(layer, "keys", None)
+    return min(keys.shape[2], int(layer.get_seq_length())) if isinstance(keys, Tensor) and keys.dim() == 4 else None
+
+
+def cached_values(layer: Any) -> int:
+    if isinstance(layer, PackedLayer):
+        return 0 if layer.store is None else len(layer.shown()) * layer.store.rows.order.numel()
+    tokens = _held_tokens(layer)
+    return sum(side[:, :, :tokens].numel() for side in (layer.keys, layer.values)) if tokens else 0
+
+
+def summarize(
+    layers: list[Any], allocation: Allocation | None, *, nbytes: int, bits_per_value: float, savings: list[str]
+) -> Summary:
+    tiers = {} if allocation is None else allocation.heads_by_layer
+    rows = tuple(_summarize_layer(index, layer, tiers.get(index, ())) for index, layer in enumerate(layers))
+    code_titles = ["key codes", "value codes"] if allocation is None else ["tiers"]
+    table = [["layer", "attention", "backend", "packed", "exact", *code_titles, "bytes"]]
+    for row in rows:
+        codes = [row.key_codes[:1], row.value_codes[:1]] if allocation is None else [row.tiers]
+        cells = [row.layer, row.attention, row.backend, row.packed, row.exact]
+        cells += [" ".join(map(str, own)) or None for own in codes]
+        table.append([*("-" if cell is None else str(cell) for cell in cells), f"{row.nbytes:,}"])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ["  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)) for line in table]
+    for tier, (keys, values) in enumerate(allocation.tiers if allocation else ()):
+        lines.append(f"tier {tier}: keys {_codes(keys)}, values {_codes(values)}")
+    lines.append(f"{nbytes:,} bytes with the shared rotations, {bits_per_value:.2f} bits a value")
+    summary = Summary("\n".join(lines + savings))
+    summary.rows = rows
+    return summary
+
+
+def _summarize_layer(index: int, layer: Any, tiers: tuple[int, ...]) -> LayerSummary:
+    blank = LayerSummary(
+        layer=index,
+        attention="unused",
+        backend=None,
+        packed=0,
+        exact=0,
+        key_codes=(),
+        value_codes=(),
+        tiers=tiers,
+        nbytes=0,
+        exact_nbytes=0,
+    )
+    if not isinstance(layer, PackedLayer):
+        floats = [tensor for tensor in tensors(layer) if tensor.is_floating_point()]
+        return blank._replace(
+            attention="uncompressed",
+            packed=None,
+            exact=_held_tokens(layer),
+            nbytes=held_bytes(layer),
+            exact_nbytes=held_bytes(floats),
+        )
+    if layer.store is None:
+        return blank
+    store, (length, packed) = layer.store, layer.lengths()
+    return blank._replace(
+        attention=layer.path,
+        backend=layer.backend.name,
+        packed=packed - layer.oldest(),
+        exact=length - packed,
+        key_codes=tuple(map(_codes, store.plan.head_codecs(KEYS))),
+        value_codes=tuple(map(_codes, store.plan.head_codecs(VALUES))),
+        nbytes=held_bytes([store.pool.pages, store.rows]),
+        exact_nbytes=held_bytes(store.rows.exact),
+    )
+
+
+def _codes(codec: Codec) -> str:
+    """Channels × bits of each segment, with a t for a trellis."""
+    return " + ".join(
+        f"{segment.channels}x{segment.width}"
+        + (" qjl" if segment.scaling is Scaling.RESIDUAL else "t" * segment.trellis)
+        for segment in codec.segments
+    )

@@ -1,0 +1,273 @@
+"""`enable`: every cache that a model makes for itself from then on is a compressed one."""
+
+import collections
+import contextvars
+import copy
+import functools
+import gc
+import math
+import numbers
+import warnings
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedModel
+
+from .attention import softcap
+from .cache.cache import TurboQuantCache
+from .compat import CACHE_KEYWORD, require_continuous_batching
+from .identity.record import WeightsRecord
+from .identity.scopes import current_scope, owner_of
+from .identity.state import ModelState, state_of
+from .prefixes import reusable
+from .prefixes.memory import PrefixCache
+from .profiles.profile import Profile, for_any_weights
+from .serving.engine.basis import Basis, fit_basis
+from .spec.cache import CacheSpec
+from .spec.model import require_decoder, stable_rotary_length
+
+
+def enable(model: Any, *, prefix_cache: float | None = None, **options: Any) -> "Enabled":
+    """Give every later `generate`, `pipeline` and `generate_batch` call a fresh compressed cache.
+
+    The options are TurboQuantCache's. A cache that the caller passes is left alone. Returns a handle whose `remove`
+    restores the model, and which is also a context manager. A pickled or deep-copied model stays enabled; calling
+    this on the copy replaces its options, and gives it a handle of its own.
+
+    prefix_cache: keep up to so many bytes of earlier `generate` calls' caches, and start from the longest that matches.
+    """
+    if hasattr(model, "get_base_model"):  # PEFT's, whose adapters lie inside the model that it wraps
+        if prefix_cache and any(config.is_prompt_learning for config in model.peft_config.values()):
+            raise ValueError("prefix_cache cannot serve a PEFT model with a learned prompt. Leave it out.")
+        model = model.get_base_model()
+    require_compressible(model)
+    earlier = getattr(vars(model).get(_REPLACED[0]), "__self__", None)
+    is_inherited = isinstance(earlier, Enabled) and earlier._is_copy
+    if any(name in vars(model) for name in _REPLACED) and not is_inherited:
+        raise ValueError("Compression is already enabled on this model. Call remove() on that handle first.")
+    is_size = isinstance(prefix_cache, numbers.Real) and not isinstance(prefix_cache, bool)
+    if prefix_cache is not None and not (is_size and 0 <= prefix_cache < math.inf):
+        raise ValueError(f"prefix_cache must be a number of bytes, such as 2 << 30, not {prefix_cache!r}.")
+    if isinstance(options.get("skip_layers"), Iterable):
+        options["skip_layers"] = tuple(options["skip_layers"])  # it is read again for every cache
+    profile = _checked_profile(model, options)
+    if isinstance(earlier, Enabled):
+        earlier.remove()
+    return Enabled(model, options | {"profile": profile}, PrefixCache(int(prefix_cache)) if prefix_cache else None)
+
+
+def _checked_profile(model: Any, options: dict[str, Any]) -> Profile | None:
+    """It also checks the other options. The profile is checked only here, so the model may go on to be trained."""
+    weights = None if options.get("profile") is None else WeightsRecord.of(model)
+    profile = CacheSpec.of(model.config, weights, **options).profile
+    return None if profile is None else for_any_weights(profile)
+
+
+def require_compressible(model: Any) -> None:
+    if not isinstance(model, PreTrainedModel) or not isinstance(model, GenerationMixin):
+        raise TypeError(
+            f"enable takes a transformers model that can generate, not a {type(model).__name__}. For a pipeline, pass "
+            "its .model."
+        )
+    if not model._supports_default_dynamic_cache():
+        raise ValueError(f"{type(model).__name__} has a cache class of its own, which cannot be compressed.")
+    require_decoder(model.config)
+
+
+_REPLACED = ("_prepare_cache_for_generation", "init_continuous_batching")
+
+
+@dataclass
+class _Call:
+    """A `generate` call that may start from a kept prefix. Its cache is set if it turns out to be a plain one."""
+
+    handle: "Enabled"
+    prompt: np.ndarray
+    owner: bytes
+    cache: TurboQuantCache | None = None
+
+
+_current_call: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("call", default=None)
+
+
+class _Lease:
+    """Lives as long as a lent cache and its shallow copies do."""
+
+
+class Enabled:
+    """transformers lets no third party choose a cache, so some of the model's methods are shadowed on the instance."""
+
+    _is_copy = False  # made by copying the model, so that nobody need hold this handle
+    _promised_state: ModelState | None = None
+    _find_basis: Callable[[ModelState], dict[int, Basis]] | None = None  # in place of fitting one
+
+    def __init__(self, model: Any, options: dict[str, Any], prefixes: PrefixCache | None) -> None:
+        self._model, self._prefixes = model, prefixes
+        self._shadowed = _REPLACED if prefixes is None else (*_REPLACED, "generate")
+        self._basis: tuple[ModelState, dict[int, Basis]] | None = None
+        self._options = options
+        self._own_attention = model.config.get_text_config(decoder=True)._attn_implementation
+        self._changed_attention = softcap.is_needed(model)
+        if self._changed_attention:
+            softcap.register()
+            model.config.get_text_config(decoder=True)._attn_implementation = softcap.NAME
+        self._hook = model.register_forward_pre_hook(self._before_forward, with_kwargs=True)
+        for name in self._shadowed:
+            setattr(model, name, getattr(self, f"_{name.lstrip('_')}"))
+        self._is_active = True
+        self._spare: collections.deque[TurboQuantCache] = collections.deque(maxlen=1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_spare": collections.deque(maxlen=1), "_is_copy": True}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._changed_attention:  # another process does not know its name yet
+            softcap.register()
+
+    def remove(self) -> None:
+        if not self._is_active:
+            return
+        self._is_active = False
+        self._hook.remove()
+        self._spare = collections.deque(maxlen=1)  # a cache that is still in use goes back to the old one, and is freed
+        self._prefixes = self._basis = None
+        for name in self._shadowed:
+            delattr(self._model, name)
+        if self._changed_attention:
+            self._model.config.get_text_config(decoder=True)._attn_implementation = self._own_attention
+        if getattr(getattr(self._model, "_cached_continuous_batching_manager", None), "is_compressed", False):
+            self._model.destroy_cached_continuous_batching_manager()
+
+    def __enter__(self) -> "Enabled":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+    @torch.compiler.disable
+    def _new_cache(self) -> TurboQuantCache:
+        if self._options.get("max_cache_len") is None:
+            return TurboQuantCache(self._model.config, **self._options)
+        # A compiled graph belongs to a fixed cache's buffers, so they are lent again once nobody holds the cache.
+        if not self._spare:
+            gc.collect()  # compiling leaves the first call's cache in a cycle of references
+        try:
+            owner = self._spare.pop()
+        except IndexError:
+            owner = TurboQuantCache(self._model.config, **self._options)
+        owner.reset()
+        lent = copy.copy(owner)
+        lent.lease = _Lease()
+        weakref.finalize(lent.lease, self._spare.append, owner)
+        return lent
+
+    @functools.cached_property
+    def _can_continue(self) -> bool:
+        return reusable.can_continue(self._model)
+
+    def _promise_no_change(self) -> None:
+        """For a server, in which nothing can reach the model."""
+        self._promised_state = state_of(self._model)
+
+    def _model_state(self) -> ModelState:
+        return self._promised_state or state_of(self._model)
+
+    def _call_for(self, prompt: np.ndarray) -> _Call | None:
+        if not self._can_continue or (state := self._model_state()).doubt is not None:
+            return None
+        return _Call(self, prompt, owner_of(state.digest, scope=current_scope.get()))
+
+    def _generate(self, *args: Any, **kwargs: Any) -> Any:
+        model, prefixes = self._model, self._prefixes
+        arguments = dict(zip(("inputs", "generation_config"), args, strict=False)) | kwargs
+        prompt = reusable.prompt_of(model, arguments) if len(args) <= 2 else None
+        call = None if prompt is None else self._call_for(prompt)
+        outer = _current_call.set(call)
+        try:
+            output = type(model).generate(model, *args, **kwargs)
+        finally:
+            _current_call.reset(outer)
+        if call is not None and call.cache is not None and prefixes is not None:
+            sequence = (output if isinstance(output, torch.Tensor) else output.sequences)[0].cpu().numpy()
+            length = int(call.cache.get_seq_length())
+            if len(call.prompt) <= length <= len(sequence) <= stable_rotary_length(model.config):
+                prefixes.keep(sequence[:length].copy(), call.owner, call.cache)
+        return output
+
+    def _prepare_cache_for_generation(
+        self, config: Any, model_kwargs: dict[str, Any], mode: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        is_users = model_kwargs.get(CACHE_KEYWORD) is not None
+        result = type(self._model)._prepare_cache_for_generation(
+            self._model, config, model_kwargs, mode, *args, **kwargs
+        )
+        made = model_kwargs.get(CACHE_KEYWORD)
+        if is_users or made is None:
+            return result
+        if type(made) is not DynamicCache or made.offloading:
+            warnings.warn(
+                f"cache_implementation={config.cache_implementation!r} was asked for, so this call is not compressed. "
+                "For a compilable compressed cache, pass max_cache_len to enable instead.",
+                stacklevel=2,
+            )
+            return result
+        call, cache = _current_call.get(), self._new_cache()
+        if call is not None and (
+            call.handle is not self or not reusable.is_plain(config, mode, model_kwargs, call.prompt)
+        ):
+            call = None
+        if call is None or self._prefixes is None or not self._prefixes.start_from(call.prompt, call.owner, cache):
+            for index, layer in enumerate(made.layers):
+                if type(cache.layers[index]) is type(layer):  # it may have been told to record its past
+                    cache.layers[index] = layer
+                elif getattr(layer, "record_past", False):
+                    cache.layers[index].record_past = True
+        if call is not None:
+            call.cache = cache
+        if config.return_dict_in_generate:
+            self._sign(cache)
+        model_kwargs[CACHE_KEYWORD] = cache
+        return result
+
+    def _before_forward(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A forward without a cache would make its own. Phi-3 drops the one it has when its rotary scaling changes."""
+        if len(args) > 3 or model.training or kwargs.get("labels") is not None:
+            return None
+        if any(kwargs.get(name) is not None for name in ("cache", "past_key_values")):
+            return None
+        use_cache = kwargs.get("use_cache")
+        if use_cache is None:
+            use_cache = getattr(model.config.get_text_config(decoder=True), "use_cache", False)
+        if not use_cache or any(isinstance(argument, Cache) for argument in args):
+            return None
+        others = {name: value for name, value in kwargs.items() if name not in ("cache", "past_key_values")}
+        return args, others | {CACHE_KEYWORD: self._sign(self._new_cache())}
+
+    @torch.compiler.disable
+    def _sign(self, cache: TurboQuantCache) -> TurboQuantCache:
+        """The caller will get this cache, and may save it. A config does not show that a model was trained."""
+        cache._weights = WeightsRecord.sampled(self._model)
+        return cache
+
+    def _init_continuous_batching(self, *args: Any, **kwargs: Any) -> Any:
+        require_continuous_batching()
+        from .serving.engine.manager import start_manager
+
+        return start_manager(
+            self._model,
+            CacheSpec.of(self._model.config, **self._options),
+            self._find_basis or self._model_basis,
+            self._model_state,
+            *args,
+            **kwargs,
+        )
+
+    def _model_basis(self, state: ModelState) -> dict[int, Basis]:
+        if self._basis is None or self._basis[0] != state:
+            self._basis = state, fit_basis(self._model, self._options)
+        return self._basis[1]

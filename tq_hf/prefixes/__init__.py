@@ -1,0 +1,1 @@
+"""`prefix_cache`: starting a call from the tokens of an earlier one."""

@@ -1,0 +1,130 @@
+"""The engine's books for our buffer: who holds each slab and each row, and which slabs hold a known prefix."""
+
+import hashlib
+import itertools
+from array import array
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+from transformers.generation.continuous_batching.cache_allocators.full_attention import FullAttentionCacheAllocator
+
+from tq_kernels.format import PAGE, page_count
+
+from .layout import Layout
+
+# The engine keeps its books under these two names. A request's row is, in effect, a sliding window.
+SLABS, ROWS = "full_attention", "sliding_attention"
+
+
+class _Allocator(FullAttentionCacheAllocator):
+    """Hands out what the engine calls blocks. The kernels read them, so it builds no indices."""
+
+    supports_block_table = False
+
+    def __init__(self, index: int, layout: Layout, block_bytes: int, shares: bool) -> None:
+        self.layout = layout
+        self._before_cache_tensor_init(index, [0], PAGE, block_bytes, allow_block_sharing=shares)
+
+    def register_cache_tensor(self, bytes_per_sector: int, non_trash_bytes: int, buffer: Tensor, pool: Any) -> None:
+        self._copy_view = buffer.view(-1, self.bytes_per_block)
+        self._after_cache_tensor_init(non_trash_bytes, bytes_per_sector, buffer, pool)
+
+
+class RowAllocator(_Allocator):
+    layer_type = ROWS
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(1, layout, layout.sector_bytes, shares=False)
+
+    def _compute_blocks_needed(self, allocated_blocks: int, past_length: int, query_length: int) -> int:
+        return 1 - allocated_blocks
+
+
+class SlabAllocator(_Allocator):
+    """A request's slabs are `layout.sink_slabs` for a copy of its sinks, and then one for each page.
+
+    The sinks are not in the pages, and the row that has them is gone when its request is. The copy lives as long as the
+    first page does.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(0, layout, layout.slab_bytes, shares=layout.shares_prefixes)
+        self.shared_ends: dict[str, int] = {}  # by request: how many of its prompt's tokens a repeat could take over
+        self._owners: dict[str, bytes] = {}  # by request. A fork has none, and publishes nothing
+
+    def _compute_blocks_needed(self, allocated_blocks: int, past_length: int, query_length: int) -> int:
+        return max(0, self.layout.slabs_for(past_length + query_length) - allocated_blocks)
+
+    def final_slabs(self, length: int) -> int:
+        """How many of a request's slabs will never change again. A page is final once it is wholly packed."""
+        pages = self.layout.policy.packable(length) // PAGE
+        is_shared = self.use_block_sharing and pages >= max(1, page_count(self.layout.sink_slots))
+        return self.layout.sink_slabs + pages if is_shared else 0
+
+    def count_shareable_blocks(self, source_request_id: str, past_length: int) -> int:
+        return self.final_slabs(past_length)
+
+    def _names(self, tokens: list[int], count: int, *, owner: bytes) -> Iterator[bytes]:
+        """Of the first slabs: a digest of their owner, and of all the tokens that each one depends on."""
+        sinks = array("q", tokens[: max(PAGE, self.layout.sink_slots)]).tobytes()
+        for number in range(min(count, self.layout.sink_slabs)):
+            yield hashlib.sha256(owner + b"sinks %d " % number + sinks).digest()
+        digest = hashlib.sha256(owner + b"pages ")
+        for page in range(count - self.layout.sink_slabs):
+            digest.update(array("q", tokens[page * PAGE : (page + 1) * PAGE]).tobytes())
+            yield digest.digest()
+
+    def _known_slabs(self, prompt: list[int], *, owner: bytes) -> list[int]:
+        """The known slabs that the prompt starts with. Its last token and the `window` before it are read again."""
+        slabs = []
+        for name in self._names(prompt, self.final_slabs(len(prompt) - 1), owner=owner):
+            if name not in self.ledger.hash_to_block:
+                break
+            slabs.append(self.ledger.hash_to_block[name])
+        return slabs
+
+    def note_prompt(self, request_id: str, prompt: list[int], *, owner: bytes) -> None:
+        self._owners[request_id] = owner
+        self.shared_ends[request_id] = max(0, self.final_slabs(len(prompt) - 1) - self.layout.sink_slabs) * PAGE
+
+    def take_prefix(self, request_id: str, prompt: list[int], *, owner: bytes) -> int:
+        """Hold the prompt's known slabs, and return how many tokens they have."""
+        slabs = self._known_slabs(prompt, owner=owner)
+        tokens = (len(slabs) - self.layout.sink_slabs) * PAGE
+        if tokens < max(PAGE, self.layout.sink_slots):
+            return 0
+        for slab in slabs:
+            self.ledger.acquire(slab)
+        self.block_table[request_id] = slabs
+        return tokens
+
+    def publish(self, request_id: str, tokens: list[int], length: int) -> None:
+        """Let later requests find this one's final slabs. One that is known already replaces its twin."""
+        if (owner := self._owners.get(request_id)) is None:
+            return
+        slabs = self.block_table[request_id]
+        for place, name in enumerate(self._names(tokens, self.final_slabs(length), owner=owner)):
+            if slabs[place] in self.ledger.block_to_hash:
+                continue
+            if (known := self.ledger.register_new_hash(slabs[place], name)) is not None:
+                self.ledger.acquire(known)
+                if self.ledger.release(slabs[place]):
+                    self.pool.free_blocks(self.index, [slabs[place]])
+                slabs[place] = known
+
+    def free_blocks(self, request_id: str, no_cache: bool = False) -> None:
+        """Last first: what is let go first is evicted first, and a page is of no use without those before it."""
+        self.block_table.get(request_id, []).reverse()
+        self.shared_ends.pop(request_id, None)
+        self._owners.pop(request_id, None)
+        super().free_blocks(request_id, no_cache)
+
+    def evict_oldest(self, count: int) -> bool:
+        """Free up to so many slabs that no request holds, and say if there were any."""
+        oldest = list(itertools.islice(self.ledger.cached_blocks, count))
+        for slab in oldest:
+            del self.ledger.cached_blocks[slab]
+            del self.ledger.hash_to_block[self.ledger.block_to_hash.pop(slab)]
+        self.pool.free_blocks(self.index, oldest)
+        return bool(oldest)

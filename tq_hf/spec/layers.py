@@ -1,0 +1,67 @@
+"""All that is known of a layer before it holds a token. Growing, fixed and served layers are built from it."""
+
+import enum
+import functools
+from dataclasses import dataclass
+
+from tq_kernels.format import PAGE, page_count
+from tq_kernels.plan import Plan
+from tq_kernels.store import Policy
+
+from .options import Options
+from .shapes import LayerShape
+
+CROP_ROOM = 64  # tokens that a sliding layer holds behind its window, so that drafts can be taken back
+SHORT_STEP = 16  # tokens that a fixed tail always has room for; a longer step borrows a longer one
+
+
+class Kind(enum.Enum):
+    PACKED = enum.auto()
+    SKIPPED = enum.auto()  # exact, but with every token and the mask of a packed layer
+    WINDOW = enum.auto()  # transformers' own sliding layer
+    OTHER = enum.auto()  # any other of transformers' own, such as a recurrent one
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    index: int
+    kind: Kind
+    options: Options
+    sliding_size: int | None = None  # attention is shown only so many of the newest tokens
+    releases: bool = False  # whether it lets go of the pages behind those
+    max_length: int | None = None  # of a fixed layer
+    backend: str = "auto"
+    needs_plain_tensors: bool = False  # flex attention compiles itself, and takes no stand-ins
+
+    @functools.cached_property
+    def history(self) -> int | None:
+        """How many of the newest tokens it holds at least, if not all."""
+        if self.kind is not Kind.PACKED or not self.releases or self.sliding_size is None:
+            return None
+        is_ever_full = self.max_length is None or self.sliding_size <= self.max_length
+        return self.sliding_size + CROP_ROOM if is_ever_full else None
+
+    @functools.cached_property
+    def policy(self) -> Policy:
+        policy = self.options.recipe.policy._replace(is_ring=int(self.history is not None))
+        return policy if self.max_length is None else policy._replace(max_length=self.max_length)
+
+    @property
+    def ring_pages(self) -> int:
+        """So many always hold the packed part of the history. A partly filled page has displaced a whole one."""
+        assert self.history is not None
+        return page_count(self.history - self.policy.window) + (self.policy.granule < PAGE)
+
+    @property
+    def fixed_tail_slots(self) -> int:
+        return min(self.policy.max_length, self.policy.window + self.policy.granule - 1 + SHORT_STEP)
+
+    def plan(self, shape: LayerShape) -> Plan:
+        return shape.plan or self.options.plan(self.index, shape.heads, shape.key_dim, shape.value_dim)
+
+    def first_visible(self, length: int) -> int:
+        """The oldest position that the token after so many sees."""
+        return 0 if self.sliding_size is None else max(0, length - self.sliding_size + 1)
+
+    def first_needed_page(self, length: int) -> int:
+        return 0 if self.history is None else max(0, page_count(self.policy.packable(length)) - self.ring_pages)

@@ -1,0 +1,54 @@
+"""The sizes of what a layer caches. Only the model knows them: latents, heads that differ, recurrent states."""
+
+import copy
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import AutoModel, DynamicCache, PreTrainedConfig
+
+from tq_kernels.plan import Plan
+
+from ..compat import CACHE_KEYWORD
+
+
+class LayerShape(NamedTuple):
+    """The sizes of one row. They are all zero for a layer that holds nothing."""
+
+    heads: int = 0
+    key_dim: int = 0
+    value_dim: int = 0
+    itemsize: int = 0
+    state_bytes: int = 0  # of a recurrent layer
+    plan: Plan | None = None  # of a layer that has one already
+
+    @property
+    def token_bytes(self) -> int:
+        return self.heads * (self.key_dim + self.value_dim) * self.itemsize
+
+
+def shape_of_exact(layer: Any) -> LayerShape:
+    states = [state for name in ("conv_states", "recurrent_states") for state in getattr(layer, name, {}).values()]
+    state_bytes = sum(state[:1].nbytes for state in states if state is not None)
+    keys = getattr(layer, "keys", None)
+    if not isinstance(keys, Tensor) or keys.dim() != 4:
+        return LayerShape(state_bytes=state_bytes)
+    return LayerShape(keys.shape[1], keys.shape[3], layer.values.shape[-1], keys.dtype.itemsize, state_bytes)
+
+
+def shapes_of_model(config: PreTrainedConfig, dtype: torch.dtype | None = None) -> list[LayerShape]:
+    """It runs one token on the meta device."""
+    dtype = dtype or config.dtype or torch.float32
+    config = copy.deepcopy(config.get_text_config(decoder=True))
+    config._attn_implementation, config._experts_implementation = "eager", "batched_mm"  # these look at no values
+    cache = DynamicCache(config=config)
+    try:
+        with torch.device("meta"), torch.no_grad():
+            model = AutoModel.from_config(config, dtype=dtype).eval()
+            model(input_ids=torch.zeros((1, 1), dtype=torch.long), use_cache=True, **{CACHE_KEYWORD: cache})
+    except Exception as error:  # whatever this model's code does without values
+        raise ValueError(
+            f"Cannot estimate the cache of a {config.model_type} model, which does not run without weights "
+            f"({type(error).__name__}: {error}). Fill a short cache, and scale its nbytes."
+        ) from error
+    return list(map(shape_of_exact, cache.layers))
