@@ -88,9 +88,8 @@ class SteppingLayer(DynamicLayer):
     def _has_work(self, *, length: int, packed: int) -> bool:
         """Whether `pack` has tokens to move, or queries to gather for the fit."""
         policy = self.spec.policy
-        return packable(length, policy.window, policy.granule) > packed or not (
-            self.is_fitted or self._read_fit_report()
-        )
+        has_tokens_due = packable(length, policy.window, policy.granule) > packed
+        return has_tokens_due or not (self.is_fitted or self._read_fit_report())
 
     def pack(self, observed: Observed, *, new_tokens: int = 0) -> Store | None:
         if not self.is_due or self.store is None:

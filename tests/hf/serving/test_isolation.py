@@ -1,5 +1,7 @@
 """No request depends on another's content, length or failure."""
 
+from unittest import mock
+
 import pytest
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
@@ -34,13 +36,21 @@ def test_a_batch_after_a_forward_that_failed_is_right():
         )
         return [result.error or result.generated_tokens for result in results.values()]
 
-    def fail(*arguments):
-        raise torch.OutOfMemoryError("no room")
+    def failing_at(module, name):
+        """A hook would count as a change of the model, which gets a new pool."""
+        function = getattr(torch.nn.functional, name)
+
+        def fail(inputs, weight, *arguments):
+            if weight is module.weight:
+                raise torch.OutOfMemoryError("no room")
+            return function(inputs, weight, *arguments)
+
+        return mock.patch.object(torch.nn.functional, name, fail)
 
     with enable(model):
         expected = run(prompt(30), prompt(20, 1))
-        for module in (model.model.embed_tokens, model.model.layers[1]):
-            with module.register_forward_pre_hook(fail):
+        for place in ((model.model.embed_tokens, "embedding"), (model.model.layers[1].self_attn.q_proj, "linear")):
+            with failing_at(*place):
                 assert run(prompt(300, 2)) == ["no room"]
             assert run(prompt(30), prompt(20, 1)) == expected
 
@@ -97,7 +107,7 @@ def test_a_layer_that_cannot_be_held_is_named(shares):
 
 
 def test_a_cpus_pool_takes_a_gigabyte_unless_told_otherwise(monkeypatch):
-    monkeypatch.setattr("tq_hf.serving.engine._CPU_POOL_BYTES", 1 << 24)
+    monkeypatch.setattr("tq_hf.serving.engine.manager._CPU_POOL_BYTES", 1 << 24)
     with engine(tiny_model(), num_blocks=None) as served:
         assert 1 << 23 < served.cache.cache_tensor.nbytes < 1.1 * (1 << 24)
         assert served.cache.max_single_request_tokens == 4096
