@@ -41,7 +41,7 @@ def waits():
 @pytest.fixture
 def always_fitted(monkeypatch):
     """As a real `pack` would report."""
-    monkeypatch.setattr("tq_hf.cache.fit_report.FitReport.outcome", lambda report: FitOutcome(True, 0.0))
+    monkeypatch.setattr("tq_hf.pages.fit_report.FitReport.outcome", lambda report: FitOutcome(True, 0.0))
 
 
 @pytest.fixture
