@@ -18,6 +18,7 @@ from tq_eval.running.prefill import _Tee
 from tq_eval.tasks.profile.measure import passage_length
 from tq_hf import TurboQuantCache
 from tq_hf.serving.engine.basis import fit_basis
+from tq_hf.spec.cache import CacheSpec
 from tq_kernels.format import PAGE
 from tq_kernels.store import Count
 
@@ -52,7 +53,7 @@ def main():
     parser.add_argument("--passages", type=int, default=6, help="of each kind, up to 6")
     given = parser.parse_args()
     model, measured = Model(given.model), defaultdict(lambda: defaultdict(list))
-    basis = fit_basis(model.network, {})
+    basis = fit_basis(model.network, CacheSpec.of(model.config))
     for kind, passages in passages_by_kind(model, Path(os.environ["TQ_DATA"]), passage_length(given.tokens)).items():
         for passage in passages[: given.passages]:
             caches = {}

@@ -5,11 +5,9 @@ import contextvars
 import copy
 import functools
 import gc
-import math
-import numbers
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,25 +17,33 @@ from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedModel
 
 from .attention import softcap
 from .cache.cache import TurboQuantCache
+from .cache.probing import extra_bits_of
+from .checks import require_size
 from .compat import CACHE_KEYWORD, require_continuous_batching
 from .identity.record import WeightsRecord
 from .identity.scopes import current_scope, owner_of
 from .identity.state import ModelState, state_of
 from .prefixes import reusable
 from .prefixes.memory import PrefixCache
+from .profiles.automatic import automatic_profile
 from .profiles.profile import Profile, for_any_weights
-from .serving.engine.basis import Basis, fit_basis
+from .serving.engine.basis import Calibration, calibrate
+from .spec.budget import Budget
 from .spec.cache import CacheSpec
 from .spec.model import require_decoder, stable_rotary_length
+from .spec.shapes import shapes_in_use
 
 
-def enable(model: Any, *, prefix_cache: float | None = None, **options: Any) -> "Enabled":
+def enable(
+    model: Any, *, memory: float | str | None = None, prefix_cache: float | str | None = None, **options: Any
+) -> "Enabled":
     """Give every later `generate`, `pipeline` and `generate_batch` call a fresh compressed cache.
 
     The options are TurboQuantCache's. A cache that the caller passes is left alone. Returns a handle whose `remove`
     restores the model, and which is also a context manager. A pickled or deep-copied model stays enabled; calling
     this on the copy replaces its options, and gives it a handle of its own.
 
+    memory: in place of `bits`, give each call the most accurate cache that stays within this size.
     prefix_cache: keep up to so many bytes of earlier `generate` calls' caches, and start from the longest that matches.
     """
     if hasattr(model, "get_base_model"):  # PEFT's, whose adapters lie inside the model that it wraps
@@ -49,19 +55,29 @@ def enable(model: Any, *, prefix_cache: float | None = None, **options: Any) -> 
     is_inherited = isinstance(earlier, Enabled) and earlier._is_copy
     if any(name in vars(model) for name in _REPLACED) and not is_inherited:
         raise ValueError("Compression is already enabled on this model. Call remove() on that handle first.")
-    is_size = isinstance(prefix_cache, numbers.Real) and not isinstance(prefix_cache, bool)
-    if prefix_cache is not None and not (is_size and 0 <= prefix_cache < math.inf):
-        raise ValueError(f"prefix_cache must be a number of bytes, such as 2 << 30, not {prefix_cache!r}.")
+    prefix_bytes = 0 if prefix_cache is None else require_size("prefix_cache", prefix_cache)
     if isinstance(options.get("skip_layers"), Iterable):
         options["skip_layers"] = tuple(options["skip_layers"])  # it is read again for every cache
-    profile = _checked_profile(model, options)
+    options["profile"] = _checked_profile(model, options)
+    budget = None if memory is None else _budget(model, require_size("memory", memory), options)
     if isinstance(earlier, Enabled):
         earlier.remove()
-    return Enabled(model, options | {"profile": profile}, PrefixCache(int(prefix_cache)) if prefix_cache else None)
+    return Enabled(model, options, PrefixCache(prefix_bytes) if prefix_bytes else None, budget)
+
+
+def _budget(model: Any, most_bytes: int, options: dict[str, Any]) -> Budget:
+    for name in ("bits", "key_bits", "value_bits", "max_cache_len"):
+        if options.pop(name, None) is not None:
+            raise ValueError(f"memory chooses the bits and the size for each call, so it cannot be given with {name}.")
+    extra_bits = extra_bits_of(model) if CacheSpec.of(model.config, **options).options.may_widen else {}
+    return Budget(most_bytes, model.config, options, shapes_in_use(model), extra_bits)
 
 
 def _checked_profile(model: Any, options: dict[str, Any]) -> Profile | None:
     """It also checks the other options. The profile is checked only here, so the model may go on to be trained."""
+    if options.get("profile") == "auto":
+        CacheSpec.of(model.config, **options | {"profile": None})  # a bad option fails before the minutes of measuring
+        options = options | {"profile": automatic_profile(model)}
     weights = None if options.get("profile") is None else WeightsRecord.of(model)
     profile = CacheSpec.of(model.config, weights, **options).profile
     return None if profile is None else for_any_weights(profile)
@@ -103,12 +119,14 @@ class Enabled:
 
     _is_copy = False  # made by copying the model, so that nobody need hold this handle
     _promised_state: ModelState | None = None
-    _find_basis: Callable[[ModelState], dict[int, Basis]] | None = None  # in place of fitting one
+    _calibrator: Any = None  # in place of `_calibration`
 
-    def __init__(self, model: Any, options: dict[str, Any], prefixes: PrefixCache | None) -> None:
-        self._model, self._prefixes = model, prefixes
+    def __init__(
+        self, model: Any, options: dict[str, Any], prefixes: PrefixCache | None, budget: Budget | None
+    ) -> None:
+        self._model, self._prefixes, self._budget = model, prefixes, budget
         self._shadowed = _REPLACED if prefixes is None else (*_REPLACED, "generate")
-        self._basis: tuple[ModelState, dict[int, Basis]] | None = None
+        self._calibrated: tuple[tuple[ModelState, bool], Calibration] | None = None
         self._options = options
         self._own_attention = model.config.get_text_config(decoder=True)._attn_implementation
         self._changed_attention = softcap.is_needed(model)
@@ -135,7 +153,7 @@ class Enabled:
         self._is_active = False
         self._hook.remove()
         self._spare = collections.deque(maxlen=1)  # a cache that is still in use goes back to the old one, and is freed
-        self._prefixes = self._basis = None
+        self._prefixes = self._calibrated = None
         for name in self._shadowed:
             delattr(self._model, name)
         if self._changed_attention:
@@ -150,7 +168,11 @@ class Enabled:
         self.remove()
 
     @torch.compiler.disable
-    def _new_cache(self) -> TurboQuantCache:
+    def _new_cache(self, *, rows: int, tokens: int, records_past: bool = False) -> TurboQuantCache:
+        if self._budget is not None:
+            cache = TurboQuantCache(self._model.config)
+            cache._build(self._budget.spec_for(rows=rows, tokens=tokens, records_past=records_past), self._model.config)
+            return cache
         if self._options.get("max_cache_len") is None:
             return TurboQuantCache(self._model.config, **self._options)
         # A compiled graph belongs to a fixed cache's buffers, so they are lent again once nobody holds the cache.
@@ -200,11 +222,11 @@ class Enabled:
         return output
 
     def _prepare_cache_for_generation(
-        self, config: Any, model_kwargs: dict[str, Any], mode: Any, *args: Any, **kwargs: Any
+        self, config: Any, model_kwargs: dict[str, Any], mode: Any, batch_size: int, *args: Any, **kwargs: Any
     ) -> Any:
         is_users = model_kwargs.get(CACHE_KEYWORD) is not None
         result = type(self._model)._prepare_cache_for_generation(
-            self._model, config, model_kwargs, mode, *args, **kwargs
+            self._model, config, model_kwargs, mode, batch_size, *args, **kwargs
         )
         made = model_kwargs.get(CACHE_KEYWORD)
         if is_users or made is None:
@@ -216,11 +238,20 @@ class Enabled:
                 stacklevel=2,
             )
             return result
-        call, cache = _current_call.get(), self._new_cache()
+        call, cache = (
+            _current_call.get(),
+            self._new_cache(
+                rows=batch_size * max(config.num_beams or 1, config.num_return_sequences or 1),
+                tokens=max(config.max_length, 1 + (args[0] if args else kwargs["max_cache_length"])),
+                records_past=mode == "assisted_generation",
+            ),
+        )
         if call is not None and (
             call.handle is not self or not reusable.is_plain(config, mode, model_kwargs, call.prompt)
         ):
             call = None
+        if call is not None and self._budget is not None:  # only a cache of the same widths can go on from a prefix
+            call.owner += repr((cache._spec.options.ceilings, cache._spec.skipped)).encode()
         if call is None or self._prefixes is None or not self._prefixes.start_from(call.prompt, call.owner, cache):
             for index, layer in enumerate(made.layers):
                 if type(cache.layers[index]) is type(layer):  # it may have been told to record its past
@@ -246,7 +277,11 @@ class Enabled:
         if not use_cache or any(isinstance(argument, Cache) for argument in args):
             return None
         others = {name: value for name, value in kwargs.items() if name not in ("cache", "past_key_values")}
-        return args, others | {CACHE_KEYWORD: self._sign(self._new_cache())}
+        inputs = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+        rows, tokens = next(
+            (own.shape[:2] for own in inputs if isinstance(own, torch.Tensor) and own.dim() > 1), (1, 1)
+        )
+        return args, others | {CACHE_KEYWORD: self._sign(self._new_cache(rows=rows, tokens=tokens))}
 
     @torch.compiler.disable
     def _sign(self, cache: TurboQuantCache) -> TurboQuantCache:
@@ -258,16 +293,15 @@ class Enabled:
         require_continuous_batching()
         from .serving.engine.manager import start_manager
 
-        return start_manager(
-            self._model,
-            CacheSpec.of(self._model.config, **self._options),
-            self._find_basis or self._model_basis,
-            self._model_state,
-            *args,
-            **kwargs,
-        )
+        if self._budget is not None:
+            raise NotImplementedError(
+                "memory sizes the cache of one `generate` call. For a batching engine, give `bits`, and size its pool "
+                "with ContinuousBatchingConfig."
+            )
+        spec, calibrator = CacheSpec.of(self._model.config, **self._options), self._calibrator or self._calibration
+        return start_manager(self._model, spec, calibrator, self._model_state, *args, **kwargs)
 
-    def _model_basis(self, state: ModelState) -> dict[int, Basis]:
-        if self._basis is None or self._basis[0] != state:
-            self._basis = state, fit_basis(self._model, self._options)
-        return self._basis[1]
+    def _calibration(self, spec: CacheSpec, state: ModelState, *, needs_basis: bool) -> Calibration:
+        if self._calibrated is None or self._calibrated[0] != (state, needs_basis):
+            self._calibrated = (state, needs_basis), calibrate(self._model, spec, needs_basis=needs_basis)
+        return self._calibrated[1]

@@ -37,9 +37,26 @@ class Scaling(IntEnum):
     """How the encoder turns a vector x into levels l and a scale."""
 
     NORM = 0  # the paper's: scale = |x|
-    RESIDUAL = 1  # QJL: signs of a sketch of what the earlier segments missed, scale = the norm of that
+    RESIDUAL = 1  # codes what the earlier segments missed, scale = the norm of that. With no curve, it is QJL
     UNBIASED = 2  # the closest in angle of TRIALS magnifications of x, scale = |x|² / <x, l>
     SAME_NORM = 3  # the same codes, scale = |x| / |l|
+
+
+class Trellis(IntEnum):
+    """The path bits before a trellis's first step.
+
+    Flipping every path bit negates every level, so a path that starts from zeros has a bias, and one that starts from
+    ones has the opposite. With both in each page, the errors of many tokens average out.
+    """
+
+    NONE = 0  # plain codes
+    FROM_ZEROS = 1  # in an index, which moves codes between slots, and in caches of earlier releases
+    MIRRORED = 2  # zeros in even groups of tokens, and ones in odd groups
+
+    @property
+    def word_before(self) -> int:
+        """As the int16 of a stream that would come before the first."""
+        return 0xAAAA - (1 << 16) if self is Trellis.MIRRORED else 0
 
 
 class Curve(NamedTuple):
@@ -89,8 +106,8 @@ class Segment(NamedTuple):
     radius: the length a vector is given before it is matched to the levels.
 
     With a `trellis`, a token's channels are the steps of a path: step 2 * i + half is that channel of stream i. A
-    code's top bit is its step's path bit, and those before the first step are zero. Its level's number is 4 * its other
-    bits + `trellis_subset`, so twice as many levels are in reach. Word b of a stream then holds bit b of every code.
+    code's top bit is its step's path bit. Its level's number is 4 * its other bits + `trellis_subset`, so twice as many
+    levels are in reach. Word b of a stream then holds bit b of every code.
     """
 
     channels: int
@@ -98,12 +115,12 @@ class Segment(NamedTuple):
     scaling: Scaling = Scaling.NORM
     curve: int = 0
     radius: float = 1.0
-    trellis: bool = False
+    trellis: Trellis = Trellis.NONE
     scale_bytes: int = 2  # the same in all of a codec's segments
 
     @property
     def level_width(self) -> int:
-        return self.width + self.trellis
+        return self.width + bool(self.trellis)
 
     @property
     def distortion(self) -> float:

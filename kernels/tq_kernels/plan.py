@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from .format import KEYS, PAGE, VALUES, Codec, Scaling, Segment, round_up
+from .format import KEYS, PAGE, VALUES, Codec, Scaling, Segment, Trellis, round_up
 from .once import once
 
 TABLE_ALIGNMENT = 16  # in floats
@@ -138,7 +138,9 @@ def plan_of(
 
 def segment_from_json(fields: list[Any]) -> Segment:
     segment = Segment(*fields)
-    return segment._replace(scaling=Scaling(segment.scaling), radius=float(segment.radius))
+    return segment._replace(
+        scaling=Scaling(segment.scaling), radius=float(segment.radius), trellis=Trellis(segment.trellis)
+    )
 
 
 @functools.cache

@@ -10,6 +10,8 @@ from .format import PAGE, Codec, Tables
 from .plan import Entry, Plan
 from .tensors import send_by_value
 
+SPARE_PAGES = 32  # a growing pool has at most one spare page for so many
+
 
 class Codebook:
     """A plan on a device. It never changes, so layers and copies of a cache share one.
@@ -103,5 +105,5 @@ class Pool(NamedTuple):
 
 
 def grown_capacity(capacity: int, needed: int) -> int:
-    """Growing by at least 1/32 keeps appends amortized, and the spare pages near 3%."""
-    return capacity if needed <= capacity else max(needed, capacity + capacity // 32)
+    """Growing by a share of its size keeps appends amortized."""
+    return capacity if needed <= capacity else max(needed, capacity + capacity // SPARE_PAGES)

@@ -8,7 +8,7 @@ import torch
 
 from helpers import needs_triton
 from tq_kernels.bitpack import pack_planes, pack_streams
-from tq_kernels.format import CURVES, TRELLIS_CURVES, curve_levels
+from tq_kernels.format import CURVES, TRELLIS_CURVES, Segment, curve_levels
 from tq_kernels.torch_backend.trellis import level_numbers
 
 pytestmark = needs_triton
@@ -70,7 +70,7 @@ def test_the_inline_ptx_follows_the_trellis(width):
     def by_code(tensor):
         return tensor.unflatten(2, (2, 32)).permute(2, 0, 3, 1).reshape(16, -1)
 
-    expected = by_code(curve_levels(width + 1, curve)[level_numbers(codes, width)]).half().numpy()
+    expected = by_code(curve_levels(width + 1, curve)[level_numbers(codes, Segment(64, width))]).half().numpy()
     *others, path = pack_planes(by_code(codes), width)
     words = [path, *(torch.nn.functional.pad(path, (16 * back, -16 * back)) for back in (1, 2)), *others]
     for code in range(16):

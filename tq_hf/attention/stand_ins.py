@@ -24,6 +24,7 @@ class Step(Protocol):
 
     filled: int | None  # how many of the stand-ins' tokens exist, if that is known and the rest are spare room
     is_decoded: bool  # once it is, its tokens may have been written to
+    eager_query: Tensor | None  # that has met the keys in a matrix product. `observe` will then follow `dense`
 
     def dense(self, side: int) -> Tensor: ...
 
@@ -41,6 +42,7 @@ class StandIn(Tensor):
     heads: int
     sizes: tuple[int, ...]  # the shape, as a plain attribute: it is read several times a layer
     place: torch.device  # and its device
+    is_transposed = False  # in its last two axes
     repeated: Tensor | None  # decoded with its heads merged, which makes a copy
 
     @classmethod
@@ -52,7 +54,9 @@ class StandIn(Tensor):
         result = None
         if func is scaled_dot_product_attention:
             result = attend(*args, **kwargs)
-        elif func in _VIEWS and isinstance(args[0], StandIn) and not args[0].step.is_decoded:
+        elif func in _PRODUCTS and len(args) == 2 and isinstance(args[1], StandIn) and not kwargs:
+            result = _eager_product(*args)
+        elif func in _VIEWS and isinstance(args[0], StandIn) and not (args[0].step.is_decoded or args[0].is_transposed):
             result = _VIEWS[func](*args, **kwargs)
         return _call_decoded(func, args, kwargs) if result is None else result
 
@@ -92,6 +96,9 @@ def _viewed(lazy: StandIn, sizes: tuple[int, ...]) -> StandIn:
 
 
 def _decoded(lazy: StandIn) -> Tensor:
+    if lazy.is_transposed:
+        batch, heads, dim, length = lazy.sizes
+        return _decoded(_viewed(lazy, (batch, heads, length, dim))).mT
     tokens = lazy.step.dense(lazy.side)[:, :, : lazy.sizes[-2]]
     if len(lazy.sizes) == 5:
         return tokens.unsqueeze(2).expand(lazy.sizes)
@@ -111,7 +118,7 @@ def _are_a_pair(key: Tensor, value: Tensor) -> bool:
     """Whether these are the untouched keys and values of one step."""
     if not isinstance(key, StandIn) or not isinstance(value, StandIn) or key.step is not value.step:
         return False
-    if (key.side, value.side) != (KEYS, VALUES) or key.step.is_decoded:
+    if (key.side, value.side) != (KEYS, VALUES) or key.step.is_decoded or key.is_transposed or value.is_transposed:
         return False
     return len(key.sizes) == len(value.sizes) == 4 and key.sizes[:3] == value.sizes[:3]
 
@@ -164,6 +171,31 @@ def attend(
     return output
 
 
+def _eager_product(left: Tensor, lazy: StandIn) -> Tensor | None:
+    """Eager attention multiplies the queries by the keys, and then the weights by the values."""
+    step = lazy.step
+    if isinstance(left, StandIn) or left.dim() != 4 or len(lazy.sizes) != 4 or left.shape[:2] != lazy.sizes[:2]:
+        return None
+    if lazy.side == KEYS and lazy.is_transposed and not step.is_decoded:
+        step.eager_query = left
+    product = left @ _decoded(lazy)
+    if lazy.side == VALUES and not lazy.is_transposed and (query := step.eager_query) is not None:
+        # Padding is the leading run to which the last query gives no weight at all.
+        real = (left[:, :, -1:] != 0).any(1, keepdim=True).cumsum(3) > 0
+        step.eager_query = None
+        step.observe(AttentionCall(query, real, dropout=0.0, is_causal=False, scale=query.shape[3] ** -0.5))
+    return product
+
+
+def _transpose(lazy: StandIn, first: Any = None, second: Any = None, **kwargs: Any) -> Tensor | None:
+    if len(lazy.sizes) != 4 or (first, second) not in ((2, 3), (3, 2), (-1, -2), (-2, -1)):
+        return None
+    batch, heads, tokens, dim = lazy.sizes
+    transposed = _viewed(lazy, (batch, heads, dim, tokens))
+    transposed.is_transposed = True
+    return transposed
+
+
 def _is_everything(part: Any) -> bool:
     return isinstance(part, slice) and part.start is None and part.stop is None and part.step is None
 
@@ -210,9 +242,11 @@ _VIEWS: dict[Any, Callable[..., Tensor | None]] = {
     Tensor.__getitem__: _index,
     Tensor.expand: _expand,
     Tensor.reshape: _reshape,
+    Tensor.transpose: _transpose,
     Tensor.to: _convert,
     Tensor.contiguous: _convert,
 }
+_PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_cpu", "is_nested")
 _METADATA = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),

@@ -44,6 +44,7 @@ class LayerStep:
     """
 
     is_decoded = False
+    eager_query: Tensor | None = None
     is_stale = False  # once the layer has taken more tokens
     _decoded: tuple[Tensor, Tensor] | None = None
 
@@ -120,7 +121,8 @@ class LayerStep:
             if self.packed != 0 and not self.is_traced:
                 self.layer.notices.warn_once(_SLOW)
             self._decoded, self.is_decoded = (self._read(KEYS, self.stop), self._read(VALUES, self.stop)), True
-            self.close(Observed())
+            if self.eager_query is None:
+                self.close(Observed())
         return self._decoded[side]
 
     def _read(self, side: int, stop: int) -> Tensor:

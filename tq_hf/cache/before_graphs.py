@@ -11,9 +11,14 @@ import torch
 from transformers import DynamicCache, GenerationMixin
 from transformers.cache_utils import StaticLayer
 
+from tq_kernels.calls import Observed
+
 from ..compat import CACHE_KEYWORD
+from ..spec.layers import SHORT_STEP
 from . import exact
-from .fixed import FixedLayer, can_wait
+from .fixed import FixedLayer
+from .probing import extra_bits_of
+from .stepping import can_wait
 
 _PREFILL = inspect.unwrap(GenerationMixin._prefill).__code__
 
@@ -49,14 +54,23 @@ def before_step(layers: list[Any], tokens: int) -> None:
     first = fixed[0]
     if (prefill := _prefill_to_be_compiled()) is not None and not prefill.finds_ready(first):
         prefill.allocate(layers)
+    if prefill is not None and first.spec.extra_bits is None and first.spec.options.may_widen:
+        for index, extra_bits in extra_bits_of(prefill.model).items():
+            if isinstance(layers[index], FixedLayer) and not layers[index].lengths()[1]:
+                layers[index].widen(extra_bits)
     if not can_wait(first.store.rows.counts if first.store else None):
         return
     if first.is_out_of_room(tokens):
         lengthen_rings(layers, first.lengths()[0] + tokens)
-    if first.spec.policy.packable(first.expect(tokens)):
+    held, policy = first.expect(tokens), first.spec.policy
+    if policy.packable(held):
         for layer in fixed:
             if not layer.is_fitted:
                 layer.ask_for_fit()
+    elif prefill is None and tokens <= SHORT_STEP and policy.packable(held + tokens):
+        for layer in fixed:  # a graph is about to pack the first page, and cannot choose its widths
+            layer.pack_unseen()
+            layer.widen_if_needed(Observed(), coming=tokens)
 
 
 def lengthen_rings(layers: list[Any], length: int) -> None:

@@ -22,6 +22,7 @@ from ..memory import held_bytes
 from ..notices import Notices
 from ..pages.codebooks import Codebooks
 from ..pages.rows import chosen_rows
+from ..profiles.automatic import automatic_profile
 from ..profiles.profile import Profile
 from ..spec.cache import CacheSpec
 from ..spec.layers import Kind
@@ -31,17 +32,21 @@ from ..spec.shapes import shapes_of_model
 from ..spec.sizes import cache_bytes
 from . import before_graphs, exact
 from .describe import Summary, cached_values, savings, summarize
-from .fixed import FixedLayer, can_wait
+from .fixed import FixedLayer
 from .growing import GrowingLayer
 from .layer import PackedLayer
+from .probing import extra_bits_of
+from .stepping import can_wait
 
 
 class TurboQuantCache(DynamicCache):
     """A DynamicCache that holds its history bit-packed, and attends straight from the packed pages.
 
     Args:
-        config: the model's config, or the model. Given the model, a saved file knows its weights exactly.
+        config: the model's config, or the model. Given the model, the cache knows its widths from the start, and a
+            saved file knows its weights exactly.
         bits: ceiling on what a packed value costs, scales and means included, averaged over keys and values. 2 to 8.
+            A layer whose keys are too large for that gets more, unless `key_bits` is given.
         key_bits, value_bits: the same ceiling for one side; a side without one gets `bits`.
         recipe: "adaptive", or the paper's "paper" and "paper-prod".
         window, sinks: newest and first tokens kept exact. By default 64 and 4 for adaptive, none for the paper's.
@@ -49,7 +54,7 @@ class TurboQuantCache(DynamicCache):
         backend: "auto", "triton", "numba" or "torch".
         seed: seed of the rotations.
         max_cache_len: a fixed size in tokens, as in StaticCache: allocated once, compilable, reusable after `reset`.
-        profile: a Profile or its file. Heads then get different widths, and `bits` is the ceiling on their average.
+        profile: a Profile, its file, or "auto". Heads then get different widths, and `bits` limits their average.
     """
 
     def __init__(
@@ -68,7 +73,8 @@ class TurboQuantCache(DynamicCache):
         max_cache_len: int | None = None,
         profile: Profile | str | os.PathLike[str] | None = None,
     ) -> None:
-        self._weights, config = WeightsRecord.of(config), config_of(config)
+        given, config = config, config_of(config)
+        self._weights = WeightsRecord.of(given)
         spec = CacheSpec.of(
             config,
             self._weights,
@@ -82,20 +88,21 @@ class TurboQuantCache(DynamicCache):
             backend=backend,
             seed=seed,
             max_cache_len=max_cache_len,
-            profile=profile,
+            profile=automatic_profile(given) if profile == "auto" else profile,
         )
+        if given is not config and spec.options.may_widen and spec.packed_layers and (extra := extra_bits_of(given)):
+            spec = spec.with_extra_bits(extra)
         super().__init__(config=config)
         self.metadata: dict[str, str] = {}
         self._config: PreTrainedConfig | None = config
-        self._codebooks = Codebooks(spec.options.seed)
         self._latest_layer = len(spec.layers) - 1
         self._build(spec, config)
 
     def _build(self, spec: CacheSpec, config: PreTrainedConfig) -> None:
-        is_fixed, notices = spec.max_cache_len is not None, Notices()
+        is_fixed, notices = spec.max_cache_len is not None, Notices(len(spec.packed_layers))
         stock_cache = StaticCache(config, spec.max_cache_len) if is_fixed else DynamicCache(config=config)
         packed_layer = FixedLayer if is_fixed else GrowingLayer
-        self._spec = spec
+        self._spec, self._codebooks = spec, Codebooks(spec.options.seed)
         self.layers: list[Any] = [
             packed_layer(own, self._codebooks, notices)
             if own.kind is Kind.PACKED
@@ -121,11 +128,11 @@ class TurboQuantCache(DynamicCache):
         if getattr(latest, "is_due", False):
             latest.pack_unseen()  # so that at most one layer is ever dense
         layer = self.layers[layer_idx]
-        if not isinstance(layer, PackedLayer):
-            exact.prepare_for(layer, layer_idx, key_states)
-            if layer_idx == 0 and self._spec.max_cache_len is not None and can_wait(key_states):
-                self._require_room(key_states.shape[2])
-        return layer.update(key_states, value_states, *args, **kwargs)
+        if isinstance(layer, PackedLayer):
+            return layer.update(key_states, value_states)
+        if layer_idx == 0 and self._spec.max_cache_len is not None and can_wait(key_states):
+            self._require_room(key_states.shape[2])
+        return exact.update(layer, layer_idx, key_states, value_states, *args, **kwargs)
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         """`generate` asks before every step, also one that is a replayed graph and runs none of our Python."""
@@ -223,17 +230,17 @@ class TurboQuantCache(DynamicCache):
         dtype: torch.dtype | None = None,
         **options: Any,
     ) -> int:
-        """The `nbytes` of a cache with these options and so many tokens a row. It needs no weights.
+        """The most `nbytes` that a cache with these options has on the way to so many tokens a row.
 
+        Given a config, it needs no weights, and cannot know of layers that will need extra bits.
         dtype is the model's: by default the config's, or else float32.
         """
         options["backend"] = "auto"
-        config = config_of(config)
         cache = cls(config, **options)
         tokens = require_integer("tokens", tokens, 1, cache._spec.max_cache_len or MAX_TOKENS)
         batch_size = require_integer("batch_size", batch_size, 1)
-        shapes = shapes_of_model(config, dtype)
-        return cache.nbytes + cache_bytes(cache._spec.layers, shapes, tokens=tokens, rows=batch_size)
+        shapes = shapes_of_model(config_of(config), dtype or getattr(config, "dtype", None))
+        return cache.nbytes + cache_bytes(cache._spec.layers, shapes, tokens=tokens, rows=batch_size, at_peak=True)
 
     def to(self, device: str | torch.device) -> "TurboQuantCache":
         """Move the cache, as to park a conversation in host memory, and return it."""

@@ -124,8 +124,10 @@ def _summarize_layer(index: int, layer: Any, tiers: tuple[int, ...]) -> LayerSum
 
 def _codes(codec: Codec) -> str:
     """Channels × bits of each segment, with a t for a trellis."""
-    return " + ".join(
-        f"{segment.channels}x{segment.width}"
-        + (" qjl" if segment.scaling is Scaling.RESIDUAL else "t" * segment.trellis)
-        for segment in codec.segments
-    )
+    parts = []
+    for segment in codec.segments:
+        suffix = "t" if segment.trellis else ""
+        if segment.scaling is Scaling.RESIDUAL:
+            suffix = " rest" if segment.curve else " qjl"
+        parts.append(f"{segment.channels}x{segment.width}{suffix}")
+    return " + ".join(parts)

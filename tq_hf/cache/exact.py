@@ -51,6 +51,14 @@ def row_count(layer: Any) -> int | None:
     return next((len(state) for state in states if isinstance(state, Tensor) and state.dim() > 1), None)
 
 
+def update(layer: Any, index: int, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    prepare_for(layer, index, keys)
+    attended = layer.update(keys, values, *args, **kwargs)
+    if isinstance(layer, DynamicSlidingWindowLayer) and attended[0].shape[2] > layer.sliding_window:
+        layer.keys, layer.values = layer.keys.clone(), layer.values.clone()  # a view would hold the whole prompt
+    return attended
+
+
 def prepare_for(layer: Any, index: int, keys: Tensor) -> None:
     """transformers' layers count new tokens before they find that they cannot take them."""
     held = getattr(layer, "keys", None)

@@ -8,6 +8,7 @@ from torch import Tensor
 from tq_kernels import operations, registered
 from tq_kernels.calls import Observed
 from tq_kernels.format import PAGE, page_count
+from tq_kernels.pool import Codebook
 from tq_kernels.store import Count, Store
 
 from ..attention.step import LayerStep
@@ -19,18 +20,12 @@ from ..pages.rows import (
     crop_rows,
     overwrite_rows,
     return_tail,
+    with_empty_pool,
     with_own_pages,
     with_tail,
 )
 from ..spec.layers import SHORT_STEP
 from .layer import PackedLayer
-
-
-def can_wait(tensor: Tensor | None) -> bool:
-    """Whether the host may read from this tensor's device now."""
-    if torch.compiler.is_compiling():
-        return False
-    return tensor is None or not tensor.is_cuda or not torch.cuda.is_current_stream_capturing()
 
 
 class FixedLayer(PackedLayer):
@@ -106,11 +101,23 @@ class FixedLayer(PackedLayer):
         self._hold(store)
         self._counted, self._length_bound, self._oldest = (length, packed), length, ledger.first * PAGE
         self.ledger = ledger
+        self._take_pages(store)
+        if packed:
+            self.ask_for_fit()
+
+    def _take_pages(self, store: Store) -> None:
         if self.spec.history is not None:  # its columns are the ring's places from now on
             self.ledger = Ledger(self.ledger.as_ring(self.spec.ring_pages), self.ledger.capacity)
         self._reserve_the_rest(placing.following(store, self.ledger), is_new=True)
-        if packed:
-            self.ask_for_fit()
+
+    def _take_codebook(self, codebook: Codebook) -> None:
+        """The buffers are new, so a compiled step is compiled once more."""
+        assert self.store is not None
+        exact, store = self.store.rows.exact, with_empty_pool(self.own_store, codebook)
+        self._hold(store)
+        self._take_pages(store)
+        if exact is not store.rows.exact:  # a long step has borrowed a tail
+            self.store = Store(self.own_store.pool, self.own_store.rows._replace(exact=exact), store.policy)
 
     def _reserve_the_rest(self, store: Store, is_new: bool = False) -> None:
         """A graph cannot ask for a page. Where the sizes allow it, the buffers stay, and so the graph does."""

@@ -5,17 +5,15 @@ from torch import Tensor
 from tq_kernels import operations
 from tq_kernels.calls import Observed
 from tq_kernels.format import PAGE, page_count, round_up
+from tq_kernels.pool import Codebook
 from tq_kernels.store import Store
 
 from ..attention.step import LayerStep
 from ..pages import placing
 from ..pages.ledger import Ledger
-from ..pages.rows import crop_rows, with_tail
+from ..pages.rows import crop_rows, with_empty_pool, with_tail
+from ..spec.layers import spare_slots
 from .layer import PackedLayer
-
-_FEWEST_SPARE_SLOTS = 16
-_FEWEST_SPARE_SLOTS_WITH_TRITON = 64  # there the host sets the pace, and a resize takes it as long as ten steps
-_SPARE_SHARE = 1 / 64  # of the pages' bytes
 
 
 class GrowingLayer(PackedLayer):
@@ -44,11 +42,13 @@ class GrowingLayer(PackedLayer):
         if packed:
             self.ask_for_fit()
 
+    def _take_codebook(self, codebook: Codebook) -> None:
+        assert self.store is not None
+        self._hold(with_empty_pool(self.store, codebook))
+
     def _spare_slots(self, store: Store) -> int:
-        """What the tail may have beyond its tokens. It grows with the pages, so a long layer soon stops resizing it."""
-        fewest = _FEWEST_SPARE_SLOTS_WITH_TRITON if self.backend.name == "triton" else _FEWEST_SPARE_SLOTS
-        slot_bytes = store.rows.exact[:, :1].nbytes
-        return max(fewest, int(_SPARE_SHARE * store.pool.pages.nbytes / max(1, slot_bytes)))
+        sizes = {"page_bytes": store.pool.pages.nbytes, "slot_bytes": store.rows.exact[:, :1].nbytes}
+        return spare_slots(**sizes, is_on_triton=self.backend.name == "triton")
 
     def _append(self, keys: Tensor, values: Tensor, *, is_traced: bool) -> LayerStep:
         store, start = self.store, self.spec.first_visible(self.length)

@@ -1,6 +1,7 @@
 """All that a growing and a fixed layer have in common besides a step: crops, rows, copies, `keys` and `values`."""
 
 import copy
+import dataclasses
 import functools
 import weakref
 from abc import abstractmethod
@@ -13,6 +14,7 @@ from torch import Tensor
 from tq_kernels import operations
 from tq_kernels.calls import Observed
 from tq_kernels.format import KEYS, VALUES
+from tq_kernels.pool import Codebook
 from tq_kernels.selection import backend_for_store, runs_on, select_backend
 from tq_kernels.store import Store
 from tq_kernels.tensors import send_by_value, sent_to
@@ -20,13 +22,15 @@ from tq_kernels.tensors import send_by_value, sent_to
 from ..compat import cropped_length
 from ..notices import Notices
 from ..pages.codebooks import Codebooks
+from ..pages.judging import logit_error
 from ..pages.ledger import Ledger
 from ..pages.rows import chosen_rows, empty_store, forget_queries, with_rows
 from ..pages.snapshot import Snapshot
 from ..spec.layers import CROP_ROOM, LayerSpec
 from ..spec.shapes import LayerShape
+from ..spec.widths import extra_bits_for, key_bits
 from .refusals import mismatch, require_tokens
-from .stepping import SteppingLayer
+from .stepping import SteppingLayer, can_wait
 from .write_back import Loan
 
 _COPIED = ("spec", "codebooks", "notices", "path", "record_past", "had_gradients")
@@ -55,6 +59,10 @@ class PackedLayer(SteppingLayer):
     @abstractmethod
     def _adopt(self, store: Store, ledger: Ledger, *, length: int, packed: int) -> None:
         """Hold these tokens from now on. The store is no one else's."""
+
+    @abstractmethod
+    def _take_codebook(self, codebook: Codebook) -> None:
+        """Keep the exact tokens, and start an empty pool. The ledger is empty already."""
 
     @abstractmethod
     def _crop(self, store: Store, *, packed: int, kept: int) -> None: ...
@@ -93,6 +101,28 @@ class PackedLayer(SteppingLayer):
             raise ValueError(refusal)
         elif (store.device, store.dtype) != (keys.device, dtype):  # as after loading a file
             self.restore(self.snapshot(), keys.device, dtype)
+
+    def widen_if_needed(self, observed: Observed, *, coming: int = 0) -> None:
+        spec, store = self.spec, self.store
+        if (
+            not spec.options.may_widen
+            or store is None
+            or store.device.type == "meta"
+            or not can_wait(store.rows.counts)
+        ):
+            return
+        length, packed = self.lengths()
+        if length and not packed and spec.policy.packable(length + coming):
+            if spec.extra_bits is None:
+                self.widen(extra_bits_for(logit_error(store, observed, length=length)))
+            self.notices.note_widths(spec, self.shape)
+
+    def widen(self, extra_bits: int) -> None:
+        """Before anything is packed. It never takes bits away."""
+        plan = dataclasses.replace(self.spec, extra_bits=extra_bits).plan(self.shape._replace(plan=None))
+        if extra_bits and self.store is not None and key_bits(plan) > key_bits(self.store.plan):
+            self.ledger = Ledger(np.empty((self.store.row_count, 0), np.int32), capacity=0)
+            self._take_codebook(self.codebooks.of(plan, self.store.device))
 
     def _hold(self, store: Store) -> None:
         name = self.spec.backend if runs_on(self.spec.backend, store.device) else "auto"  # as while parked

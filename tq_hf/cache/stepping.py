@@ -26,6 +26,13 @@ _NO_GRADIENTS = (
 )
 
 
+def can_wait(tensor: Tensor | None) -> bool:
+    """Whether the host may read from this tensor's device now."""
+    if torch.compiler.is_compiling():
+        return False
+    return tensor is None or not tensor.is_cuda or not torch.cuda.is_current_stream_capturing()
+
+
 class SteppingLayer(DynamicLayer):
     """A step whose attention never comes is packed by `pack_unseen`."""
 
@@ -48,6 +55,10 @@ class SteppingLayer(DynamicLayer):
     @abstractmethod
     def prepare_for(self, keys: Tensor, values: Tensor) -> None:
         """Have a store that these tokens can be appended to, room aside."""
+
+    @abstractmethod
+    def widen_if_needed(self, observed: Observed, *, coming: int = 0) -> None:
+        """It acts only if the first page is due, once so many more tokens have come."""
 
     @abstractmethod
     def _append(self, keys: Tensor, values: Tensor, *, is_traced: bool) -> LayerStep: ...
@@ -95,6 +106,8 @@ class SteppingLayer(DynamicLayer):
         if not self.is_due or self.store is None:
             return None
         self.is_due = False
+        if not torch.compiler.is_compiling() and not self.is_fitted:
+            self.widen_if_needed(observed)
         # Layers that share this one's tokens attend to them as they are then held, if they still are.
         sees_released = new_tokens > CROP_ROOM and self.spec.history is not None
         outlasting = self._store_to_outlast_packing(self.store) if sees_released else None
@@ -143,7 +156,8 @@ class SteppingLayer(DynamicLayer):
         outcome = None if self._fit_report is None else self._fit_report.outcome()
         if outcome is not None:
             self._fit_report, self.is_fitted = None, outcome.is_fitted
-            self.notices.warn_if_noisy(self.spec.index, outcome.logit_error)
+            if self.spec.options.ceilings.key_bits:
+                self.notices.warn_if_noisy(self.spec.index, outcome.logit_error)
         return self.is_fitted
 
     def _forget_fit(self) -> None:

@@ -16,7 +16,7 @@ from ..identity.record import WeightsRecord
 from ..pages.snapshot import Snapshot
 from ..profiles.profile import profile_in
 from ..spec.cache import CacheSpec
-from ..spec.layers import LayerSpec
+from ..spec.layers import Kind, LayerSpec
 from ..spec.model import context_length, model_shape, require_same_model, rotary_settings, tensor_parallel_rank
 from ..spec.options import MAX_TOKENS
 from . import old_versions
@@ -60,8 +60,12 @@ def require_same_weights(file: OpenFile, current: WeightsRecord) -> WeightsRecor
 def spec_in(file: OpenFile, fresh: CacheSpec) -> CacheSpec:
     """`fresh` is what this release makes of the file's options."""
     spec = old_versions.with_exact_windows(fresh) if file.header.get("exact_windows", True) else fresh
+    kinds = {int(index): entry["kind"] for index, entry in file.header["layers"].items()}
+    if any(layer.kind is Kind.SKIPPED and kinds.get(layer.index) == "sliding" for layer in spec.layers):
+        return spec.uncompressed()  # as `memory=` chose
     stored = [layer for layer in spec.packed_layers if "packed" in file.header["layers"].get(str(layer.index), ())]
-    return old_versions.with_stored_tiers(spec, {layer.index: _plan_and_tables(file, layer)[0] for layer in stored})
+    plans = {layer.index: _plan_and_tables(file, layer)[0] for layer in stored}
+    return old_versions.with_stored_tiers(spec, plans)
 
 
 def restore(file: OpenFile, layers: list[Any]) -> None:

@@ -20,7 +20,7 @@ from ..spec.model import tensor_parallel_rank
 from .codecs import CodecWriter
 from .container import FilePath, Format
 
-FORMAT = Format("tq-hf cache", version=6, first_fully_checked=4)
+FORMAT = Format("tq-hf cache", version=7, first_fully_checked=4)
 _KINDS = {
     "packed": ("GrowingLayer", "FixedLayer"),
     "full": ("DynamicLayer", "SkippedLayer", "StaticLayer"),

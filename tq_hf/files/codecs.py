@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tq_kernels.format import CURVES, PAGE, TRELLIS_CURVES, Codec, Scaling, Segment, Tables, curve_levels
+from tq_kernels.format import CURVES, PAGE, TRELLIS_CURVES, Codec, Scaling, Segment, Tables, Trellis, curve_levels
 from tq_kernels.pool import Blocks, Codebook
 
 from ..checks import MAX_DIM, require_integer
@@ -39,12 +39,12 @@ class CodecWriter:
 
 
 def _checked(segment: Segment, centred: bool) -> Segment:
-    trellis = bool(segment.trellis)
+    trellis = Trellis(segment.trellis)
     return Segment(
         channels=require_integer("A segment's channels", segment.channels, 2, MAX_DIM),
         width=require_integer("A segment's width", segment.width, 1, max(TRELLIS_CURVES if trellis else CURVES)),
         scaling=Scaling(segment.scaling),
-        curve=require_integer("A segment's curve", segment.curve, int(trellis), 8),
+        curve=require_integer("A segment's curve", segment.curve, int(bool(trellis)), 8),
         radius=float(segment.radius),
         trellis=trellis,
         scale_bytes=require_integer("A segment's bytes a scale", segment.scale_bytes, 1 if centred else 2, 2),

@@ -18,7 +18,7 @@ from ..attention.call import AttentionCall
 from ..attention.stand_ins import stand_ins
 from ..cache.growing import GrowingLayer
 from ..compat import CACHE_KEYWORD
-from ..notices import Notices
+from ..notices import QuietNotices
 from ..pages.codebooks import Codebooks
 from ..spec.adaptive import AdaptiveRecipe, split_points
 from ..spec.kinds import layer_specs
@@ -36,6 +36,7 @@ class _Prefill:
 
     filled: int | None = None
     is_decoded = False
+    eager_query: Tensor | None = None
 
     def __init__(self, probe: "_Probe", keys: Tensor, values: Tensor) -> None:
         self.probe, self.tokens = probe, (keys, values)
@@ -72,11 +73,6 @@ class _Probe(DynamicLayer):
         return super().update(key_states, value_states)
 
 
-class _QuietNotices(Notices):
-    def warn_once(self, message: str) -> None:
-        """The profile is the cure for what a cache would warn of."""
-
-
 class Measured(NamedTuple):
     layers: list[int]
     key_dim: int
@@ -90,8 +86,8 @@ def measure_passage(model: Any, tokens: Tensor, generator: torch.Generator) -> M
     specs = layer_specs(model.config, LayerSpec(0, Kind.OTHER, Options.checked(bits=8)))
     packed = [spec for spec in specs if spec.kind is Kind.PACKED]
     for spec in packed:
-        keeping_all = dataclasses.replace(spec, releases=False)
-        cache.layers[spec.index] = _Probe(GrowingLayer(keeping_all, codebooks, _QuietNotices()))
+        keeping_all = dataclasses.replace(spec, releases=False, extra_bits=0)
+        cache.layers[spec.index] = _Probe(GrowingLayer(keeping_all, codebooks, QuietNotices()))
     with torch.no_grad():
         model(tokens[:, :-SCORED], use_cache=True, logits_to_keep=1, **{CACHE_KEYWORD: cache})
     probes = {spec.index: cache.layers[spec.index] for spec in packed if cache.layers[spec.index].get_seq_length()}

@@ -27,6 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--value-bits", type=float, help="the ceiling for values alone")
     parser.add_argument("--window", type=int, help="newest tokens kept exact (default: 64)")
     parser.add_argument("--sinks", type=int, help="first tokens kept exact (default: 4)")
+    parser.add_argument("--skip-layers", type=int, nargs="+", default=[], help="layers left exact, such as 0 -1")
     parser.add_argument("--no-prefix-sharing", action="store_true", help="never give one request another's pages")
     parser.add_argument(
         "--continuous-batching", action=argparse.BooleanOptionalAction, default=True, help="or serve requests in turn"

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,6 +91,18 @@ class CacheSpec:
         whole = tuple(layer.index for layer in spec.packed_layers if layer.history is None)
         rings = tuple(layer.index for layer in spec.packed_layers if layer.history is not None)
         return spec.with_allocation(allocation_of(self.profile, self.options.ceilings.bits, (whole, rings)))
+
+    def uncompressed(self) -> "CacheSpec":
+        """Of a growing cache with transformers' own layers throughout."""
+        layers = tuple(
+            dataclasses.replace(layer, kind=Kind.WINDOW if layer.sliding_size else Kind.OTHER, releases=False)
+            for layer in self.layers
+        )
+        return dataclasses.replace(self, layers=layers, skipped=tuple(range(len(layers))))
+
+    def with_extra_bits(self, by_layer: Mapping[int, int]) -> "CacheSpec":
+        layers = tuple(dataclasses.replace(layer, extra_bits=by_layer.get(layer.index, 0)) for layer in self.layers)
+        return dataclasses.replace(self, layers=layers)
 
     def with_allocation(self, allocation: Allocation | None) -> "CacheSpec":
         options = dataclasses.replace(self.options, allocation=allocation)

@@ -5,14 +5,23 @@ import functools
 from dataclasses import dataclass
 
 from tq_kernels.format import PAGE, page_count
-from tq_kernels.plan import Plan
+from tq_kernels.plan import Plan, plan_of
 from tq_kernels.store import Policy
 
 from .options import Options
 from .shapes import LayerShape
+from .widths import key_bits, widened_codecs
 
 CROP_ROOM = 64  # tokens that a sliding layer holds behind its window, so that drafts can be taken back
 SHORT_STEP = 16  # tokens that a fixed tail always has room for; a longer step borrows a longer one
+
+
+def spare_slots(*, page_bytes: float, slot_bytes: int, is_on_triton: bool = True) -> int:
+    """What a growing tail may have beyond its tokens. It grows with the pages, so a long layer soon stops resizing.
+
+    With Triton the host sets the pace, and a resize takes it as long as ten steps.
+    """
+    return max(64 if is_on_triton else 16, int(page_bytes / 64 / max(1, slot_bytes)))
 
 
 class Kind(enum.Enum):
@@ -30,6 +39,7 @@ class LayerSpec:
     sliding_size: int | None = None  # attention is shown only so many of the newest tokens
     releases: bool = False  # whether it lets go of the pages behind those
     max_length: int | None = None  # of a fixed layer
+    extra_bits: int | None = None  # for its keys. If None, the layer decides when its first page is due
     backend: str = "auto"
     needs_plain_tensors: bool = False  # flex attention compiles itself, and takes no stand-ins
 
@@ -57,7 +67,18 @@ class LayerSpec:
         return min(self.policy.max_length, self.policy.window + self.policy.granule - 1 + SHORT_STEP)
 
     def plan(self, shape: LayerShape) -> Plan:
-        return shape.plan or self.options.plan(self.index, shape.heads, shape.key_dim, shape.value_dim)
+        if shape.plan is not None:
+            return shape.plan
+        if not self.extra_bits or not self.options.may_widen:
+            return self.options.plan(self.index, shape.heads, shape.key_dim, shape.value_dim)
+        dims = {"key_dim": shape.key_dim, "value_dim": shape.value_dim}
+        codecs = widened_codecs(self.options.recipe, self.options.ceilings, **dims, extra_bits=self.extra_bits)
+        return plan_of(codecs * shape.heads)
+
+    def is_widened(self, shape: LayerShape) -> bool:
+        """Whether its keys have more bits than the options give them."""
+        asked = self.options.plan(self.index, shape.heads, shape.key_dim, shape.value_dim)
+        return self.options.may_widen and key_bits(self.plan(shape)) > key_bits(asked) + 0.5
 
     def first_visible(self, length: int) -> int:
         """The oldest position that the token after so many sees."""

@@ -79,6 +79,11 @@ class Options:
             recipe = dataclasses.replace(recipe, sinks=require_integer("sinks", sinks, 0, MAX_SINKS))
         return cls(ceilings, recipe, require_integer("seed", seed, 0))
 
+    @property
+    def may_widen(self) -> bool:
+        """`key_bits` and the paper's recipes mean exactly what they say."""
+        return isinstance(self.recipe, AdaptiveRecipe) and self.ceilings.key_bits is None
+
     def arguments(self) -> dict[str, Any]:
         """What `checked` makes these options from."""
         recipe = {"recipe": self.recipe.name, "window": self.recipe.window, "sinks": self.recipe.sinks}

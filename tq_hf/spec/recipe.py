@@ -35,7 +35,7 @@ def token_bits(codec: Codec) -> float:
 
 @dataclass(frozen=True)
 class Recipe(ABC):
-    """Codecs depend on head sizes and ceilings alone. Were they to depend on the data, one row could affect another."""
+    """Its codecs depend on head sizes and ceilings alone."""
 
     window: int
     sinks: int

@@ -10,6 +10,7 @@ from transformers import AutoModel, DynamicCache, PreTrainedConfig
 from tq_kernels.plan import Plan
 
 from ..compat import CACHE_KEYWORD
+from ..running import evaluating
 
 
 class LayerShape(NamedTuple):
@@ -34,6 +35,14 @@ def shape_of_exact(layer: Any) -> LayerShape:
     if not isinstance(keys, Tensor) or keys.dim() != 4:
         return LayerShape(state_bytes=state_bytes)
     return LayerShape(keys.shape[1], keys.shape[3], layer.values.shape[-1], keys.dtype.itemsize, state_bytes)
+
+
+def shapes_in_use(model: Any) -> list[LayerShape]:
+    """It runs one token."""
+    cache, token = DynamicCache(config=model.config), torch.zeros((1, 1), dtype=torch.long, device=model.device)
+    with torch.no_grad(), evaluating(model):
+        model.base_model(input_ids=token, use_cache=True, **{CACHE_KEYWORD: cache})
+    return list(map(shape_of_exact, cache.layers))
 
 
 def shapes_of_model(config: PreTrainedConfig, dtype: torch.dtype | None = None) -> list[LayerShape]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tq_kernels.format import CURVES, TRELLIS_CURVES, Codec, Scaling, Segment, Tables, curve_levels
+from tq_kernels.format import CURVES, TRELLIS_CURVES, Codec, Scaling, Segment, Tables, Trellis, curve_levels
 
 _WIDEST_FLAT = 256  # wider Haar rotations spread a channel evenly enough, and flattening them takes seconds
 
@@ -18,7 +18,9 @@ def curved_segment(channels: int, width: int, *, trellis: bool = False, scale_by
     trellis = trellis and width in TRELLIS_CURVES
     exponent, top_level, _ = (TRELLIS_CURVES if trellis else CURVES)[width]
     radius = math.sqrt(channels) * float(curve_levels(width + trellis, exponent)[-1]) / top_level
-    return Segment(channels, width, Scaling.UNBIASED, exponent, radius, trellis, scale_bytes)
+    return Segment(
+        channels, width, Scaling.UNBIASED, exponent, radius, Trellis.MIRRORED if trellis else Trellis.NONE, scale_bytes
+    )
 
 
 @functools.cache
@@ -83,7 +85,9 @@ def build_tables(codec: Codec, seed: int) -> Tables:
     rotation = levels.new_zeros((codec.coords, codec.dim))
     for index, segment in enumerate(codec.segments):
         channels, width, curve = segment.channels, segment.level_width, segment.curve
-        if segment.scaling is Scaling.RESIDUAL:
+        if segment.scaling is Scaling.RESIDUAL and curve:  # its scale is a plain norm, so this undoes the radius
+            own_levels, own_rotation = curve_levels(width, curve), haar_rotation(channels, seed + 1) / segment.radius
+        elif segment.scaling is Scaling.RESIDUAL:
             own_levels, own_rotation = sketch_levels(channels), sketch(channels, seed)
         elif curve:
             rotate = flat_rotation if channels <= _WIDEST_FLAT else haar_rotation

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tq_kernels.format import PAGE, Codec, Scaling, Segment, page_count
+from tq_kernels.format import PAGE, Codec, Scaling, Segment, Trellis, page_count
 from tq_kernels.plan import plan_of
 from tq_kernels.pool import Codebook, Pool, grown_capacity
 from tq_kernels.tensors import chunks, norms, plain_tensors, send_by_value
@@ -80,7 +80,8 @@ class VectorIndex:
     def _codec(self) -> Codec:
         channels = self.dim + self.dim % 2
         if self.variant == "rescaled":
-            segments = [curved_segment(channels, self.bits, trellis=self.bits < 4)]
+            segment = curved_segment(channels, self.bits, trellis=self.bits < 4)
+            segments = [segment._replace(trellis=Trellis.FROM_ZEROS) if segment.trellis else segment]
         elif self.variant == "mse":
             segments = [Segment(channels, self.bits)]
         else:

@@ -121,6 +121,7 @@ class _Step:
 
     filled: int | None = None
     is_decoded = False
+    eager_query: Tensor | None = None
 
     def __init__(self, cache: BaselineCache, layer: BaselineLayer, keys: Tensor, values: Tensor) -> None:
         self.cache, self.layer, self.tokens = cache, layer, (keys, values)

@@ -22,6 +22,7 @@ MOST_SHARED_TOKENS = 32768  # past this, holding every method's cache at once co
 class _SharedStep:
     filled: int | None = None
     is_decoded = False
+    eager_query: Tensor | None = None
 
     def __init__(self, keys: Tensor, values: Tensor, steps: list[Step]) -> None:
         self.tokens = (keys, values)
@@ -29,6 +30,7 @@ class _SharedStep:
 
     def dense(self, side: int) -> Tensor:
         for step in self.steps:
+            step.eager_query = self.eager_query
             step.dense(side)  # lets a method that needs SDPA refuse
         return self.tokens[side]
 

@@ -83,12 +83,12 @@ def _nearest(entry: Entry, table: Floats, values: Lanes) -> tuple[Lanes, Lanes]:
 
 @inlined
 def _agreement(
-    entry: Entry, table: Floats, values: Floats, stride: int, gains: Lanes, choices: Bytes
+    entry: Entry, table: Floats, values: Floats, stride: int, gains: Lanes, choices: Bytes, group: int
 ) -> tuple[Lanes, Lanes]:
     """Of values · gains with the levels that they would get: their inner product, and the levels' squared length."""
     along, squares = floats(0.0), floats(0.0)
     if entry.trellis:
-        states = search_paths(entry, table, values, stride, gains, choices)
+        states = search_paths(entry, table, values, stride, gains, choices, group)
         for step in range(entry.channels - 1, -1, -1):
             channel, _, levels, states = step_back(entry, values, stride, gains, choices, step, states)
             along += load(values, channel * stride) * gains * levels
@@ -104,13 +104,13 @@ def _agreement(
 
 @inlined
 def _best_trial(
-    entry: Entry, table: Floats, values: Floats, stride: int, inverses: Lanes, choices: Bytes
+    entry: Entry, table: Floats, values: Floats, stride: int, inverses: Lanes, choices: Bytes, group: int
 ) -> tuple[Lanes, Lanes]:
     """The magnification of the unit vectors whose codes are closest in angle, and what their scale is divided by."""
     radii, divisors, closest = floats(entry.radius), floats(1.0), floats(-1.0)
     for trial in range(len(TRIALS) if entry.scaling == _UNBIASED or entry.scaling == _SAME_NORM else 0):
         radius = entry.radius * float32(TRIALS[trial])
-        along, squares = _agreement(entry, table, values, stride, inverses * radius, choices)
+        along, squares = _agreement(entry, table, values, stride, inverses * radius, choices, group)
         along, size = along / radius, root(squares)
         is_closer = along / size > closest
         closest, radii = where(is_closer, along / size, closest), where(is_closer, radius, radii)
@@ -152,10 +152,10 @@ def encode_segment(entry: Entry, constants: Floats, coords: Coords, page: Words)
         is_written = (slots >= coords.first) & (slots < coords.stop)
         norms = token_norms(values, stride, entry.channels)
         inverses = where(norms > 1e-35, 1.0 / norms, 0.0)
-        radii, divisors = _best_trial(entry, table, values, stride, inverses, choices)
+        radii, divisors = _best_trial(entry, table, values, stride, inverses, choices, group)
         store(scales, group * LANES, norms / divisors)
         gains = inverses * radii
-        states = search_paths(entry, table, values, stride, gains, choices) if entry.trellis else ints(0)
+        states = search_paths(entry, table, values, stride, gains, choices, group) if entry.trellis else ints(0)
         for step in range(entry.channels - 1, -1, -1):
             if entry.trellis:
                 channel, codes, levels, states = step_back(entry, values, stride, gains, choices, step, states)

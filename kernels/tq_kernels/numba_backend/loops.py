@@ -70,7 +70,7 @@ class Loop(Emitter):
             earlier = self.builder.add(stream, INT64(member - back))
             exists = self.builder.icmp_signed(">=", earlier, INT64(0))
             words = self.words(self.segment.width - 1, self.builder.select(exists, earlier, stream))
-            parts.append(self.builder.select(exists, words, constant(INT16, 0)))
+            parts.append(self.builder.select(exists, words, constant(INT16, self.segment.trellis.word_before)))
         return self.shuffle(parts[0], range(count), parts[-1])
 
     def level_bits(self, stream: Any, count: int = LANES, order: Sequence[int] = ()) -> LevelBits:

@@ -10,7 +10,7 @@ import numba
 from llvmlite import ir
 from numba import types
 
-from ..format import KEYS, Segment
+from ..format import KEYS, Segment, Trellis
 from ..once import Once, once
 from ..plan import Plan
 from . import float_loops, instruction_sets, integer_loops
@@ -46,7 +46,7 @@ def emit_loop(builder: Any, pointer: Any, variant: str) -> None:
     """The body of a loop whose Operands lie at the pointer."""
     name, instructions, width, curve, trellis, queries = variant.split("-")
     operands = Operands(*cgutils.unpack_tuple(builder, builder.load(pointer)))
-    segment = Segment(channels=0, width=int(width), curve=int(curve), trellis=bool(int(trellis)))
+    segment = Segment(channels=0, width=int(width), curve=int(curve), trellis=Trellis(int(trellis)))
     builder.function.attributes.alignstack = LINE_BYTES  # or each vector that spills would straddle two lines
     _LOOPS[name](Loop(builder, operands, segment, int(queries), instruction_sets.BY_NAME.get(instructions)))
 

@@ -2,12 +2,13 @@
 
 import math
 
-from ..format import LANES, TRELLIS_STATES, trellis_subset
+from ..format import LANES, TRELLIS_STATES, Trellis, trellis_subset
 from ..plan import Entry
 from .lanes import Lanes, floats, ints, load, magnitude, smaller, store, to_floats, where
 from .memory import Bytes, Floats, stack_floats
 from .runtime import helper, inlined
 
+_MIRRORED = int(Trellis.MIRRORED)
 _subset = inlined(trellis_subset)
 
 
@@ -17,12 +18,15 @@ def _channel(entry: Entry, step: int) -> int:
 
 
 @helper
-def search_paths(entry: Entry, table: Floats, values: Floats, stride: int, gains: Lanes, choices: Bytes) -> Lanes:
+def search_paths(
+    entry: Entry, table: Floats, values: Floats, stride: int, gains: Lanes, choices: Bytes, group: int
+) -> Lanes:
     """For values · gains. Returns the best last states, and fills choices [steps, LANES] with a bit for each state."""
     costs, next_costs = stack_floats(TRELLIS_STATES * LANES), stack_floats(TRELLIS_STATES * LANES)
     errors = stack_floats(4 * LANES)
+    first_state = TRELLIS_STATES - 1 if entry.trellis == _MIRRORED and group % 2 else 0
     for state in range(TRELLIS_STATES):
-        store(costs, state * LANES, floats(math.inf if state else 0.0))
+        store(costs, state * LANES, floats(0.0 if state == first_state else math.inf))
     for step in range(entry.channels):
         value, chosen = load(values, _channel(entry, step) * stride) * gains, ints(0)
         for subset in range(4):

@@ -61,5 +61,5 @@ class TorchBackend(Backend):
         codec = pool.codebook.plan.codec(0)
         touched = Pool(pool.codebook, pool.pages[start // PAGE : page_count(start + coords.shape[1])]).block(0)
         levels = pool.codebook.tables(codec).levels[segment]
-        new_codes, scales = codes.quantize(coords.T, codec.segments[segment], levels)
+        new_codes, scales = codes.quantize(coords.T, codec.segments[segment], levels, start)
         codes.write_tokens(touched, codec, segment, start % PAGE, new_codes, scales)

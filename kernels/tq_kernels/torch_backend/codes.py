@@ -15,19 +15,19 @@ def nearest(values: Tensor, levels: Tensor) -> Tensor:
     return torch.bucketize(values.contiguous(), (levels[1:] + levels[:-1]) / 2, right=True)
 
 
-def levels_of(codes: Tensor, segment: Segment, levels: Tensor) -> Tensor:
-    return levels[trellis.level_numbers(codes, segment.width) if segment.trellis else codes]
+def levels_of(codes: Tensor, segment: Segment, levels: Tensor, slot: int = 0) -> Tensor:
+    return levels[trellis.level_numbers(codes, segment, slot) if segment.trellis else codes]
 
 
-def quantize(coords: Tensor, segment: Segment, levels: Tensor) -> tuple[Tensor, Tensor]:
-    """Codes [..., channels] and scales [...] of coords [..., channels]."""
+def quantize(coords: Tensor, segment: Segment, levels: Tensor, slot: int = 0) -> tuple[Tensor, Tensor]:
+    """Codes and scales [..., tokens] of coords [..., tokens, channels], which will lie in pages from this slot on."""
     levels, norm = levels[: 1 << segment.level_width], norms(coords)
     unit = (coords / norm.unsqueeze(-1)).nan_to_num(0.0)
     if segment.scaling not in (Scaling.UNBIASED, Scaling.SAME_NORM):
         return nearest(unit * segment.radius, levels), norm
     magnified = torch.stack([unit * (segment.radius * trial) for trial in TRIALS])
-    trials = trellis.best_path(magnified, levels, segment.width) if segment.trellis else nearest(magnified, levels)
-    chosen = levels_of(trials, segment, levels)
+    trials = trellis.best_path(magnified, levels, segment, slot) if segment.trellis else nearest(magnified, levels)
+    chosen = levels_of(trials, segment, levels, slot)
     along, size = (chosen * unit).sum(-1), torch.linalg.vector_norm(chosen, dim=-1)
     best = (along / size).argmax(0, keepdim=True)
     divisor = (along if segment.scaling is Scaling.UNBIASED else size).gather(0, best)[0]

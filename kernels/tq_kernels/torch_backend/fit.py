@@ -39,10 +39,7 @@ def fit(store: Store, row: int, tail: range, counted: Tensor) -> None:
         importance, stretch = energy.nan_to_num(0.0), torch.ones_like(energy)
         if store.policy.stretched:
             heeded = query_energy if side == KEYS else torch.ones_like(energy)
-            importance = _relative(energy) * _relative(heeded)
-            # With no queries seen, stretching keys by their energy alone does harm.
-            seen = heeded.sum(1, keepdim=True) > 0
-            stretch = torch.where(seen, (_relative(energy) / _relative(heeded)) ** 0.25, 1.0)
+            importance, stretch = _importance_and_stretch(energy, heeded)
         order = importance.argsort(dim=1, descending=True, stable=True)
         rows.order[row, :, store.channels(side)] = order.to(torch.int16)
         rows.stretch[row, :, store.channels(side)] = stretch.gather(1, order)
@@ -51,6 +48,20 @@ def fit(store: Store, row: int, tail: range, counted: Tensor) -> None:
             heeded = (query_energy * stretch.square()).gather(1, order)
             for codec, heads in store.plan.heads_by_codec(KEYS).items():
                 rows.logit_variance[row, heads] = _logit_variance(codec, coded[heads], heeded[heads])
+
+
+def _importance_and_stretch(energy: Tensor, heeded: Tensor) -> tuple[Tensor, Tensor]:
+    seen = heeded.sum(1, keepdim=True) > 0  # with no queries seen, stretching keys by their energy alone does harm
+    stretch = torch.where(seen, (_relative(energy) / _relative(heeded)) ** 0.25, 1.0)
+    return _relative(energy) * _relative(heeded), stretch
+
+
+def predicted_logit_variance(codec: Codec, key_energy: Tensor, query_energy: Tensor) -> Tensor:
+    """[heads]: what a fit would predict for keys in this codec, from the two energies [heads, dim]."""
+    importance, stretch = _importance_and_stretch(key_energy, query_energy)
+    order = importance.argsort(dim=1, descending=True, stable=True)
+    coded, heeded = (key_energy / stretch.square()).gather(1, order), (query_energy * stretch.square()).gather(1, order)
+    return _logit_variance(codec, coded, heeded)
 
 
 def _channel_energy(store: Store, row: int, side: int, span: range, counted: Tensor) -> Tensor:

@@ -99,7 +99,7 @@ def _write(
     uncoded = tokens.masked_fill(is_sink[:, None], 0.0).take_along_dim(order, 2) / stretch
     for index, segment in enumerate(codec.segments):
         rotation = tables.rotation.narrow(0, codec.first_coord(index), segment.channels)
-        codes, scales = quantize(uncoded @ rotation.T, segment, tables.levels[index])
+        codes, scales = quantize(uncoded @ rotation.T, segment, tables.levels[index], slot)
         if segment.scaling is Scaling.RESIDUAL:
             scales = norms(uncoded)
         elif codec.segments[-1].scaling is Scaling.RESIDUAL:

@@ -55,7 +55,7 @@ class TritonBackend(Backend):
                 coord_count=codec.coords,
                 CHANNELS=segment.channels,
                 WIDTH=segment.width,
-                TRELLIS=segment.trellis,
+                TRELLIS=int(segment.trellis),
             )
         return coords
 
@@ -71,5 +71,5 @@ class TritonBackend(Backend):
             start=start,
             tokens=coords.shape[1],
             page_words=pool.codebook.plan.page_words,
-            TRELLIS=pool.codebook.plan.codec(0).segments[segment].trellis,
+            TRELLIS=bool(pool.codebook.plan.codec(0).segments[segment].trellis),
         )

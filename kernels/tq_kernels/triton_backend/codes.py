@@ -8,7 +8,7 @@ import triton.language as tl
 from ..format import TRIALS, Scaling
 from .scales import bfloat16_bits, from_bfloat16_bits, write_scales
 from .tiles import GROUPS, LANES, PAGE
-from .trellis import follow_best_paths, level_numbers_at
+from .trellis import bit_before, follow_best_paths, level_numbers_at
 from .views import ENTRY, field, float_field
 
 CHUNK = tl.constexpr(16)
@@ -166,6 +166,7 @@ def encode_segment(
     norm = token_norms(tokens.pointers, stride, tokens.present, channels)
     inverse = 1 / tl.maximum(norm, 1e-35)
 
+    before = bit_before(field(entry_ptr, "trellis"), slot)
     best_radius, closest, divisor = tl.zeros_like(norm) + radius, tl.zeros_like(norm) - 1, tl.zeros_like(norm) + 1
     scaling = field(entry_ptr, "scaling")
     for trial in range(tl.where((scaling == _UNBIASED) | (scaling == _SAME_NORM), _TRIAL_COUNT, 0)):
@@ -175,7 +176,7 @@ def encode_segment(
         gains = inverse * trial_radius
         if ANY_TRELLIS and field(entry_ptr, "trellis") != 0:
             along, square = follow_best_paths(
-                tokens.pointers, stride, tokens.present, gains, channels, width, curve, False
+                tokens.pointers, stride, tokens.present, gains, channels, width, curve, before, False
             )
         else:
             along, square = _plain_agreement(entry_ptr, levels_ptr, tokens, gains)
@@ -189,7 +190,7 @@ def encode_segment(
     write_scales(entry_ptr, page_ptr, slot, scale_bits, first_slot)
     gains = inverse * best_radius
     if ANY_TRELLIS and field(entry_ptr, "trellis") != 0:
-        follow_best_paths(tokens.pointers, stride, tokens.present, gains, channels, width, curve, True)
+        follow_best_paths(tokens.pointers, stride, tokens.present, gains, channels, width, curve, before, True)
         _write_planes(entry_ptr, codes_ptr, tokens)
     else:
         _write_plain(entry_ptr, levels_ptr, codes_ptr, tokens, gains, from_bfloat16_bits(scale_bits))
@@ -254,7 +255,7 @@ def unpack(
     for first in range(0, CHANNELS, 2 * CHUNK):
         channel = first + tl.arange(0, 2 * CHUNK)[None, :]
         if TRELLIS:
-            numbers = level_numbers_at(codes_ptr + block * codes_stride, slot, channel, CHANNELS, WIDTH)
+            numbers = level_numbers_at(codes_ptr + block * codes_stride, slot, channel, CHANNELS, WIDTH, TRELLIS)
         else:
             numbers = codes_at(codes_ptr + block * codes_stride, slot, channel, CHANNELS, WIDTH)
         levels = tl.load(levels_ptr + numbers)

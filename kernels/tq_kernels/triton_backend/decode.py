@@ -49,7 +49,9 @@ def _decode_packed(
         for first in range(0, coords, CHUNK):
             coord = first + tl.arange(0, CHUNK)
             if SHAPE.any_trellis and field(own_ptr, "trellis") != 0:
-                numbers = level_numbers_at(codes_ptr, slot[:, None], coord[None, :], coords, width)
+                numbers = level_numbers_at(
+                    codes_ptr, slot[:, None], coord[None, :], coords, width, field(own_ptr, "trellis")
+                )
             else:
                 numbers = codes_at(codes_ptr, slot[:, None], coord[None, :], coords, width)
             levels = tl.load(levels_ptr + numbers)

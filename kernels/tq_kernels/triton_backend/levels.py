@@ -25,9 +25,8 @@ def load_words(block_ptr: tl.tensor, TILE: tl.constexpr, TOKENS_FIRST: tl.conste
             words += (tl.load(word_ptrs, mask=stream < TILE.valid, other=0),)
     if TILE.trellis:
         for back in tl.static_range(1, 3):
-            words += (
-                tl.load(word_ptrs - back * LANES, mask=(stream >= back - TILE.first) & (stream < TILE.valid), other=0),
-            )
+            exists = (stream >= back - TILE.first) & (stream < TILE.valid)
+            words += (tl.load(word_ptrs - back * LANES, mask=exists, other=TILE.word_before),)
     return words
 
 

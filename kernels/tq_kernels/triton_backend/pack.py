@@ -130,7 +130,7 @@ def _pack_page(
         _multiply(rotation_ptr, tail.dim, 1, channels, ranks, ranks_ptr, coords_ptr, SUBTRACT=False)
         first_slot, stop_slot = start - page * PAGE, stop - page * PAGE
         encode_segment(own_ptr, constants_ptr, page_ptr, coords_ptr, PAGE, first_slot, stop_slot, SHAPE.any_trellis)
-        if not SHAPE.centred:  # only the paper's recipes have a residual segment
+        if SHAPE.any_residual:
             if field(own_ptr, "scaling") == _RESIDUAL:
                 norms = token_norms(ranks_ptr + slot, PAGE, present, ranks)
                 tl.store(page_ptr + field(own_ptr, "scales") + slot, bfloat16_bits(norms), present)

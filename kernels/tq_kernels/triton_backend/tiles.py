@@ -25,6 +25,7 @@ class Tile:
     width: int
     curve: int
     trellis: bool
+    word_before: int  # a trellis's first stream
     first: int  # of its streams
     streams: int  # of the whole segment: the distance between the two halves, in channels
     size: int
@@ -76,7 +77,8 @@ def _tiling(codec: Codec, number: int) -> Tiling:
                 segment=index,
                 width=segment.width,
                 curve=segment.curve,
-                trellis=segment.trellis,
+                trellis=bool(segment.trellis),
+                word_before=segment.trellis.word_before,
                 first=first,
                 streams=streams,
                 size=size,

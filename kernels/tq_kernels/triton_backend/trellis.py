@@ -9,10 +9,17 @@ from .. import format
 from .tiles import GROUPS, LANES
 
 _STATES = tl.constexpr(format.TRELLIS_STATES)
+_MIRRORED = tl.constexpr(int(format.Trellis.MIRRORED))
 _CHOICES = tl.constexpr((1 << format.TRELLIS_STATES) - 1)
 _MOST_WIDTH = tl.constexpr(max(format.TRELLIS_CURVES))
 _subset_of_constant = triton.constexpr_function(format.trellis_subset)
 _subset = triton.jit(FunctionType(format.trellis_subset.__code__, globals()))  # it must see triton.language
+
+
+@triton.jit
+def bit_before(trellis: tl.tensor, slot: tl.tensor) -> tl.tensor:
+    """The path bits before a token's first step."""
+    return tl.where(trellis == _MIRRORED, slot // LANES % 2, 0)
 
 
 @triton.jit
@@ -25,13 +32,14 @@ def _bit(
 
 @triton.jit
 def level_numbers_at(
-    codes_ptr: tl.tensor, slot: tl.tensor, channel: tl.tensor, channels: tl.tensor, width: tl.tensor
+    codes_ptr: tl.tensor, slot: tl.tensor, channel: tl.tensor, channels: tl.tensor, width: tl.tensor, trellis: tl.tensor
 ) -> tl.tensor:
     """Of one segment of a block, with zeros for channels that it does not have."""
     streams, exists = channels // 2, channel < channels
     step, history, member = tl.where(channel < streams, 2 * channel, 2 * (channel - streams) + 1), 0, 0
     for back in tl.static_range(4):
-        history |= _bit(codes_ptr, width - 1, step - back, slot, streams, exists) << back
+        stored = _bit(codes_ptr, width - 1, step - back, slot, streams, exists)
+        history |= tl.where(step < back, bit_before(trellis, slot), stored) << back
     for plane in tl.static_range(_MOST_WIDTH - 1):
         member |= _bit(codes_ptr, plane, step, slot, streams, exists & (plane < width - 1)) << plane
     return 4 * member + _subset(history)
@@ -60,6 +68,7 @@ def follow_best_paths(
     channels: tl.tensor,
     width: tl.tensor,
     curve: tl.tensor,
+    bits_before: tl.tensor,
     is_final: tl.tensor,
 ) -> tl.tuple:
     """The levels' inner product with coords · gains, and their squared length. A final call leaves the codes there.
@@ -67,9 +76,9 @@ def follow_best_paths(
     Between its two passes, the last bits of each coord hold that step's choices, so it needs no memory of its own.
     """
     token_ptrs = token_ptrs.to(tl.pointer_type(tl.int32), bitcast=True)
-    costs: tl.tuple = (tl.zeros_like(gains),)
-    for _ in tl.static_range(1, _STATES):
-        costs += (tl.full(gains.shape, float("inf"), tl.float32),)
+    costs: tl.tuple = ()
+    for first_state in tl.static_range(_STATES):
+        costs += (tl.where(bits_before * (_STATES - 1) == first_state, 0.0, float("inf")),)
     tl.debug_barrier()
     for step in tl.range(channels, num_stages=1):
         pointers = token_ptrs + (step % 2 * (channels // 2) + step // 2) * stride

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..format import KEYS, VALUES, round_up
+from ..format import KEYS, VALUES, Scaling, round_up
 from ..once import once
 from ..plan import Entry, Plan
 from ..store import Count, Store
@@ -55,6 +55,7 @@ class Shape:
     most_segments: int
     centred: bool
     any_trellis: bool
+    any_residual: bool
     folded_size: int  # floats of a folded query
     partial_size: int  # and of a partial result
 
@@ -76,6 +77,7 @@ def _shape(plan: Plan, sink_slots: int) -> Shape:
         most_segments=plan.most_segments,
         centred=plan.codec(KEYS).centred,
         any_trellis=any(segment.trellis for codec in plan.codecs for segment in codec.segments),
+        any_residual=any(codec.segments[-1].scaling is Scaling.RESIDUAL for codec in plan.codecs),
         folded_size=round_up(most_coords, 16),
         partial_size=PLAIN_SUMS.value + 2 * value_dim,
     )

@@ -11,6 +11,7 @@ from servers import running_server
 from tq_hf import enable
 from tq_hf.identity.state import state_of
 from tq_hf.serving.server import kept
+from tq_hf.spec.cache import CacheSpec
 
 TOKENS = torch.arange(1, 801) * 7 % 127 + 1
 IN_TURN = "requests are served in turn, each with a compressed cache"
@@ -75,14 +76,18 @@ def test_an_automatic_profile_is_measured_once(tmp_path):
 
 def test_a_basis_is_fitted_once_for_its_weights_and_options_and_again_if_its_file_is_damaged(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path))
-    model, fit = tiny_family("llama"), mock.Mock(wraps=kept.fit_basis)
-    monkeypatch.setattr(kept, "fit_basis", fit)
-    first, again = (kept.kept_basis(model, {}, state_of(model)) for _ in range(2))
+    model, fit = tiny_family("llama"), mock.Mock(wraps=kept.calibrate)
+    monkeypatch.setattr(kept, "calibrate", fit)
+
+    def calibration(**options):
+        return kept.kept_calibration(model, CacheSpec.of(model.config, **options), state_of(model), needs_basis=True)
+
+    first, again = (calibration() for _ in range(2))
     torch.testing.assert_close(again, first, rtol=0, atol=0)
     assert fit.call_count == 1
     next(tmp_path.rglob("*.safetensors")).write_bytes(b"half a file")
-    kept.kept_basis(model, {}, state_of(model))
-    kept.kept_basis(model, {"recipe": "paper"}, state_of(model))
+    calibration()
+    calibration(recipe="paper")
     model.model.layers[0].self_attn.k_proj.weight.data.mul_(2)
-    kept.kept_basis(model, {}, state_of(model))
+    calibration()
     assert fit.call_count == 4

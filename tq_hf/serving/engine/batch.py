@@ -116,6 +116,7 @@ class ServedStep(ABC):
 
     filled: int | None = None
     is_decoded = False
+    eager_query: Tensor | None = None
 
     def __init__(self, batch: Batch, keys: Tensor, values: Tensor, sliding_size: int | None) -> None:
         self.batch, self.keys, self.values, self.sliding_size = batch, keys, values, sliding_size

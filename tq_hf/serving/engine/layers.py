@@ -28,7 +28,10 @@ class ServedLayers:
     def __init__(
         self, layout: Layout, buffer: Tensor, table_width: int, basis: dict[int, Basis] | None, query_heads: int
     ) -> None:
-        self.layout, self.basis, self.device, self.notices = layout, basis, buffer.device, Notices()
+        self.layout, self.basis, self.device = layout, basis, buffer.device
+        self.notices = Notices(len(layout.spec.packed_layers))
+        for spec in layout.spec.packed_layers:
+            self.notices.note_widths(spec, layout.layers[spec.index].shape)
         self.slabs, self.sectors = buffer.view(-1, layout.slab_bytes), buffer.view(-1, layout.sector_bytes)
         self.page_table = torch.full((len(self.sectors), table_width), -1, dtype=torch.int32, device=self.device)
         stores = {layer: layout.store(layer, buffer, self.page_table) for layer in range(len(layout.layers))}
@@ -134,7 +137,7 @@ class ServedLayers:
                     getattr(store.rows, name)[row] = tensor[0]
 
     def _warn_if_noisy(self) -> None:
-        if self._batch is not None and self._batch.fits_a_row:
+        if self._batch is not None and self._batch.fits_a_row and self.layout.spec.options.ceilings.key_bits:
             self._fit_reports = {layer: FitReport(store) for layer, store in self.stores.items()}
         for layer, report in list(self._fit_reports.items()):
             if (outcome := report.outcome()) is not None:

@@ -58,7 +58,8 @@ class ServedLayer(NamedTuple):
 
 
 class Layout:
-    def __init__(self, spec: CacheSpec, layers: list[ServedLayer], dtype: torch.dtype, may_share: bool) -> None:
+    def __init__(self, spec: CacheSpec, shapes: list[LayerShape], dtype: torch.dtype, may_share: bool) -> None:
+        layers = [ServedLayer.of(own, shape) for own, shape in zip(spec.layers, shapes, strict=True)]
         self.spec, self.layers, self.dtype, self.codebooks = spec, layers, dtype, Codebooks(spec.options.seed)
         self.policy, self.sink_slots = spec.options.recipe.policy, spec.options.recipe.sinks
         self.has_slabs = any(layer.ring_pages is None for layer in layers)

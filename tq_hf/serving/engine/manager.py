@@ -5,7 +5,7 @@ import copy
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from transformers import ContinuousBatchingConfig
 from transformers.generation.continuous_batching.cb_logits_processors import (
@@ -26,14 +26,18 @@ from ...identity.state import ModelState
 from ...spec.cache import CacheSpec
 from ...spec.shapes import LayerShape
 from . import rotary
-from .basis import Basis
-from .layout import Layout, ServedLayer
+from .basis import Calibration
+from .layout import Layout
 from .pool import PackedPagedCache, longest_request
 from .sampling import RequestSampling
 from .scheduling import OWNER, scheduler_class
 from .servable import why_unbatched
 
 _CPU_POOL_BYTES = 1 << 30  # by default. The engine would take 60% of the machine's memory, and write to all of it
+
+
+class Calibrator(Protocol):
+    def __call__(self, spec: CacheSpec, state: ModelState, *, needs_basis: bool) -> Calibration: ...
 
 
 class _Manager(ContinuousBatchingManager):
@@ -46,14 +50,14 @@ class _Manager(ContinuousBatchingManager):
     def __init__(
         self,
         spec: CacheSpec,
-        basis: Callable[[ModelState], dict[int, Basis]],
+        calibration_for: Calibrator,
         read_state: Callable[[], ModelState],
         model: Any,
         generation_config: Any,
         batching: Any,
         hints: Any,
     ) -> None:
-        self.spec, self.basis, self.hints = spec, basis, hints
+        self.spec, self.calibration_for, self.hints = spec, calibration_for, hints
         self.scheduler_class = scheduler_class(batching.scheduler_type)
         self.length_dependent = rotary.length_dependent(model)
         self.takes_little = model.device.type == "cpu" and batching.max_memory_percent is None
@@ -156,13 +160,18 @@ class _Manager(ContinuousBatchingManager):
         return int(sectors)
 
     def _build_cache_and_batch_processor(self, cached_tensor_meta: Any, batching: Any) -> ContinuousBatchProcessor:
-        layers = []
-        for index, ((keys, _, _), (values, _, _)) in sorted(cached_tensor_meta.items()):
-            shape = LayerShape(heads=keys[1], key_dim=keys[3], value_dim=values[3], itemsize=self.model.dtype.itemsize)
-            layers.append(ServedLayer.of(self.spec.layers[index], shape))
+        shapes = [
+            LayerShape(heads=keys[1], key_dim=keys[3], value_dim=values[3], itemsize=self.model.dtype.itemsize)
+            for _, ((keys, _, _), (values, _, _)) in sorted(cached_tensor_meta.items())
+        ]
         # Where rotary frequencies change with the length, a page depends on more than the tokens up to its end.
         may_share = batching.allow_block_sharing and not self.length_dependent
-        layout = Layout(self.spec, layers, self.model.dtype, may_share=may_share)
+        shares = Layout(self.spec, shapes, self.model.dtype, may_share=may_share).shares_prefixes
+        self._state_of_pool = self.epochs.state
+        calibration = self.calibration_for(self.spec, self._state_of_pool, needs_basis=shares)
+        layout = Layout(
+            self.spec.with_extra_bits(calibration.extra_bits), shapes, self.model.dtype, may_share=may_share
+        )
         config = copy.copy(self.model.config.get_text_config())
         config._attn_implementation_internal = "tq_hf"  # for SDPA the engine would build a mask over its whole pool
         if self._is_probing:
@@ -172,9 +181,7 @@ class _Manager(ContinuousBatchingManager):
         else:
             context, batching.num_sectors = longest_request(config), self._sectors(layout, batching)
         batching.max_blocks_per_request = 0
-        self._state_of_pool = self.epochs.state
-        basis = self.basis(self._state_of_pool) if layout.shares_prefixes else None
-        cache = PackedPagedCache(layout, config, batching, self.model.device, context, basis)
+        cache = PackedPagedCache(layout, config, batching, self.model.device, context, calibration.basis or None)
         scheduler = self.scheduler_class(cache, batching.safety_margin, batching.max_requests_per_batch)
         cache.owner_of_waiting = scheduler.owner_of_waiting
         scheduler.vocabulary = self.model.get_input_embeddings().num_embeddings
@@ -198,7 +205,7 @@ class _Manager(ContinuousBatchingManager):
 def start_manager(
     model: Any,
     spec: CacheSpec,
-    basis: Callable[[ModelState], dict[int, Basis]],
+    calibration_for: Calibrator,
     read_state: Callable[[], ModelState],
     generation_config: Any = None,
     continuous_batching_config: Any = None,
@@ -220,4 +227,4 @@ def start_manager(
         generation_config.eos_token_id = -1  # the engine's word for none
     batching = continuous_batching_config or getattr(generation_config, "continuous_batching_config", None)
     batching = batching or ContinuousBatchingConfig()
-    return _Manager(spec, basis, read_state, model, generation_config, batching, workload_hints)
+    return _Manager(spec, calibration_for, read_state, model, generation_config, batching, workload_hints)

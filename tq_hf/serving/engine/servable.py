@@ -24,6 +24,7 @@ class _RefusalError(Exception):
 class _ProbeStep:
     filled: int | None = None
     is_decoded = False
+    eager_query: Tensor | None = None
 
     def __init__(self, keys: Tensor, values: Tensor) -> None:
         self.keys, self.values, self.was_attended = keys, values, False

@@ -15,7 +15,7 @@ from ...enabling import enable, require_compressible
 from ...identity.scopes import current_scope
 from ...spec.cache import CacheSpec
 from ..engine.servable import why_unbatched
-from .kept import kept_basis, kept_profile
+from .kept import kept_calibration, kept_profile
 from .placement import place
 
 _PREFIX_CACHE_BYTES = 1 << 30  # for requests that are served in turn
@@ -65,7 +65,7 @@ class CompressingLoader:
         if reason is None:
             handle = enable(model, **options)
             handle._promise_no_change()
-            handle._find_basis = functools.partial(kept_basis, model, options)
+            handle._calibrator = functools.partial(kept_calibration, model)
             _batch_for_clients(model)
         else:
             _log.warning(f"tq-hf: requests are served in turn, each with a compressed cache, since {reason}.")

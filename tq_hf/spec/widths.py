@@ -1,0 +1,58 @@
+"""More bits for a layer whose keys are too large for those that were asked for.
+
+A key's error becomes an error of the logits, in proportion to the sizes of keys and queries. A layer is judged by that
+error at 4 bits, and gets the same extra bits whatever `bits` is.
+"""
+
+import dataclasses
+import functools
+import math
+import statistics
+
+from tq_kernels.format import KEYS, Codec, Scaling
+from tq_kernels.plan import Plan
+
+from .adaptive import AdaptiveRecipe
+from .recipe import WIDTHS, Ceilings, Recipe, token_bits
+from .tables import curved_segment
+
+_MOST_HARMLESS_ERROR = 0.35  # sound layers stay below 0.25
+_WANTED_ERROR = 0.2
+_EXTRA_VALUE_BITS = 1  # attention in such a layer is sharp, so its values' errors do not average out
+MOST_EXTRA_BITS = 12
+
+
+def judged_codec(key_dim: int) -> Codec:
+    return AdaptiveRecipe().codecs(Ceilings(4.0), key_dim, key_dim)[0] if key_dim >= 16 else _one_width(key_dim, 4)
+
+
+def extra_bits_for(logit_error: float) -> int:
+    """Each bit halves the error."""
+    if not logit_error > _MOST_HARMLESS_ERROR:
+        return 0
+    return math.ceil(min(math.log2(logit_error / _WANTED_ERROR), MOST_EXTRA_BITS))
+
+
+@functools.cache
+def widened_codecs(
+    recipe: Recipe, ceilings: Ceilings, *, key_dim: int, value_dim: int, extra_bits: int
+) -> tuple[Codec, Codec]:
+    """Past the widest code, keys get a second one, for what the first has missed."""
+    keys, values = recipe.codecs(ceilings, key_dim, value_dim)
+    key_ceiling = token_bits(keys) / key_dim + extra_bits
+    value_ceiling = ceilings.value_bits or token_bits(values) / value_dim + _EXTRA_VALUE_BITS
+    keys, values = recipe.codecs(Ceilings(ceilings.bits, key_ceiling, value_ceiling), key_dim, value_dim)
+    widest = _one_width(key_dim, max(WIDTHS))
+    rest = round(key_ceiling - token_bits(widest) / key_dim)
+    if rest < 1:
+        return keys, values
+    residual = curved_segment(key_dim, min(rest, max(WIDTHS)))._replace(scaling=Scaling.RESIDUAL)
+    return dataclasses.replace(widest, segments=(*widest.segments, residual)), values
+
+
+def key_bits(plan: Plan) -> float:
+    return statistics.fmean(token_bits(codec) / codec.dim for codec in plan.head_codecs(KEYS))
+
+
+def _one_width(dim: int, width: int) -> Codec:
+    return Codec((curved_segment(dim, width),), dim, centred=True)
