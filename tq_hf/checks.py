@@ -21,6 +21,6 @@ def require_size(name: str, size: object) -> int:
 
     if not isinstance(size, bool):
         with contextlib.suppress(ValueError, OverflowError):
-            whole = int(size) if isinstance(size, numbers.Real) and float(size) >= 0 else size
+            whole = int(float(size)) if isinstance(size, numbers.Real) and float(size) >= 0 else size
             return int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(whole))
     raise ValueError(f'{name} must be a number of bytes, or text such as "2GB", not {size!r}.')

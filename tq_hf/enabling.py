@@ -1,12 +1,8 @@
 """`enable`: every cache that a model makes for itself from then on is a compressed one."""
 
-import collections
 import contextvars
-import copy
 import functools
-import gc
 import warnings
-import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +13,7 @@ from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedModel
 
 from .attention import softcap
 from .cache.cache import TurboQuantCache
-from .cache.probing import extra_bits_of
+from .cache.sources import CacheSource
 from .checks import require_size
 from .compat import CACHE_KEYWORD, require_continuous_batching
 from .identity.record import WeightsRecord
@@ -28,10 +24,9 @@ from .prefixes.memory import PrefixCache
 from .profiles.automatic import automatic_profile
 from .profiles.profile import Profile, for_any_weights
 from .serving.engine.basis import Calibration, calibrate
-from .spec.budget import Budget
+from .spec.budget import Demand
 from .spec.cache import CacheSpec
 from .spec.model import require_decoder, stable_rotary_length
-from .spec.shapes import shapes_in_use
 
 
 def enable(
@@ -58,25 +53,22 @@ def enable(
     prefix_bytes = 0 if prefix_cache is None else require_size("prefix_cache", prefix_cache)
     if isinstance(options.get("skip_layers"), Iterable):
         options["skip_layers"] = tuple(options["skip_layers"])  # it is read again for every cache
-    options["profile"] = _checked_profile(model, options)
-    budget = None if memory is None else _budget(model, require_size("memory", memory), options)
-    if isinstance(earlier, Enabled):
-        earlier.remove()
-    return Enabled(model, options, PrefixCache(prefix_bytes) if prefix_bytes else None, budget)
-
-
-def _budget(model: Any, most_bytes: int, options: dict[str, Any]) -> Budget:
-    for name in ("bits", "key_bits", "value_bits", "max_cache_len"):
+    most_bytes = None if memory is None else require_size("memory", memory)
+    for name in () if memory is None else ("bits", "key_bits", "value_bits", "max_cache_len"):
         if options.pop(name, None) is not None:
             raise ValueError(f"memory chooses the bits and the size for each call, so it cannot be given with {name}.")
-    extra_bits = extra_bits_of(model) if CacheSpec.of(model.config, **options).options.may_widen else {}
-    return Budget(most_bytes, model.config, options, shapes_in_use(model), extra_bits)
+    options["profile"] = _checked_profile(model, options)
+    caches = CacheSource(model, options, most_bytes=most_bytes)
+    if isinstance(earlier, Enabled):
+        earlier.remove()
+    return Enabled(model, caches, PrefixCache(prefix_bytes) if prefix_bytes else None)
 
 
 def _checked_profile(model: Any, options: dict[str, Any]) -> Profile | None:
     """It also checks the other options. The profile is checked only here, so the model may go on to be trained."""
     if options.get("profile") == "auto":
-        CacheSpec.of(model.config, **options | {"profile": None})  # a bad option fails before the minutes of measuring
+        others = {name: value for name, value in options.items() if name != "profile"}
+        CacheSpec.of(model.config, **others)  # a bad option fails before the minutes of measuring
         options = options | {"profile": automatic_profile(model)}
     weights = None if options.get("profile") is None else WeightsRecord.of(model)
     profile = CacheSpec.of(model.config, weights, **options).profile
@@ -110,10 +102,6 @@ class _Call:
 _current_call: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("call", default=None)
 
 
-class _Lease:
-    """Lives as long as a lent cache and its shallow copies do."""
-
-
 class Enabled:
     """transformers lets no third party choose a cache, so some of the model's methods are shadowed on the instance."""
 
@@ -121,13 +109,10 @@ class Enabled:
     _promised_state: ModelState | None = None
     _calibrator: Any = None  # in place of `_calibration`
 
-    def __init__(
-        self, model: Any, options: dict[str, Any], prefixes: PrefixCache | None, budget: Budget | None
-    ) -> None:
-        self._model, self._prefixes, self._budget = model, prefixes, budget
+    def __init__(self, model: Any, caches: CacheSource, prefixes: PrefixCache | None) -> None:
+        self._model, self._caches, self._prefixes = model, caches, prefixes
         self._shadowed = _REPLACED if prefixes is None else (*_REPLACED, "generate")
         self._calibrated: tuple[tuple[ModelState, bool], Calibration] | None = None
-        self._options = options
         self._own_attention = model.config.get_text_config(decoder=True)._attn_implementation
         self._changed_attention = softcap.is_needed(model)
         if self._changed_attention:
@@ -137,10 +122,9 @@ class Enabled:
         for name in self._shadowed:
             setattr(model, name, getattr(self, f"_{name.lstrip('_')}"))
         self._is_active = True
-        self._spare: collections.deque[TurboQuantCache] = collections.deque(maxlen=1)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_spare": collections.deque(maxlen=1), "_is_copy": True}
+        return vars(self) | {"_is_copy": True}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -152,7 +136,7 @@ class Enabled:
             return
         self._is_active = False
         self._hook.remove()
-        self._spare = collections.deque(maxlen=1)  # a cache that is still in use goes back to the old one, and is freed
+        self._caches.release()
         self._prefixes = self._calibrated = None
         for name in self._shadowed:
             delattr(self._model, name)
@@ -166,27 +150,6 @@ class Enabled:
 
     def __exit__(self, *exception: object) -> None:
         self.remove()
-
-    @torch.compiler.disable
-    def _new_cache(self, *, rows: int, tokens: int, records_past: bool = False) -> TurboQuantCache:
-        if self._budget is not None:
-            cache = TurboQuantCache(self._model.config)
-            cache._build(self._budget.spec_for(rows=rows, tokens=tokens, records_past=records_past), self._model.config)
-            return cache
-        if self._options.get("max_cache_len") is None:
-            return TurboQuantCache(self._model.config, **self._options)
-        # A compiled graph belongs to a fixed cache's buffers, so they are lent again once nobody holds the cache.
-        if not self._spare:
-            gc.collect()  # compiling leaves the first call's cache in a cycle of references
-        try:
-            owner = self._spare.pop()
-        except IndexError:
-            owner = TurboQuantCache(self._model.config, **self._options)
-        owner.reset()
-        lent = copy.copy(owner)
-        lent.lease = _Lease()
-        weakref.finalize(lent.lease, self._spare.append, owner)
-        return lent
 
     @functools.cached_property
     def _can_continue(self) -> bool:
@@ -238,19 +201,20 @@ class Enabled:
                 stacklevel=2,
             )
             return result
-        call, cache = (
-            _current_call.get(),
-            self._new_cache(
-                rows=batch_size * max(config.num_beams or 1, config.num_return_sequences or 1),
-                tokens=max(config.max_length, 1 + (args[0] if args else kwargs["max_cache_length"])),
-                records_past=mode == "assisted_generation",
-            ),
+        stock_length = args[0] if args else kwargs["max_cache_length"]  # it counts embeddings too
+        demand = Demand(
+            rows=batch_size * max(config.num_beams or 1, config.num_return_sequences or 1),
+            tokens=max(config.max_length, stock_length + 1),
+            records_past=mode == "assisted_generation",
         )
+        call, cache = _current_call.get(), self._caches.cache_for(demand)
         if call is not None and (
             call.handle is not self or not reusable.is_plain(config, mode, model_kwargs, call.prompt)
         ):
             call = None
-        if call is not None and self._budget is not None:  # only a cache of the same widths can go on from a prefix
+        if (
+            call is not None and self._caches.budget is not None
+        ):  # only a cache of the same widths can go on from a prefix
             call.owner += repr((cache._spec.options.ceilings, cache._spec.skipped)).encode()
         if call is None or self._prefixes is None or not self._prefixes.start_from(call.prompt, call.owner, cache):
             for index, layer in enumerate(made.layers):
@@ -281,7 +245,7 @@ class Enabled:
         rows, tokens = next(
             (own.shape[:2] for own in inputs if isinstance(own, torch.Tensor) and own.dim() > 1), (1, 1)
         )
-        return args, others | {CACHE_KEYWORD: self._sign(self._new_cache(rows=rows, tokens=tokens))}
+        return args, others | {CACHE_KEYWORD: self._sign(self._caches.cache_for(Demand(rows, tokens)))}
 
     @torch.compiler.disable
     def _sign(self, cache: TurboQuantCache) -> TurboQuantCache:
@@ -293,12 +257,15 @@ class Enabled:
         require_continuous_batching()
         from .serving.engine.manager import start_manager
 
-        if self._budget is not None:
+        if self._caches.budget is not None:
             raise NotImplementedError(
                 "memory sizes the cache of one `generate` call. For a batching engine, give `bits`, and size its pool "
                 "with ContinuousBatchingConfig."
             )
-        spec, calibrator = CacheSpec.of(self._model.config, **self._options), self._calibrator or self._calibration
+        spec, calibrator = (
+            CacheSpec.of(self._model.config, **self._caches.options),
+            self._calibrator or self._calibration,
+        )
         return start_manager(self._model, spec, calibrator, self._model_state, *args, **kwargs)
 
     def _calibration(self, spec: CacheSpec, state: ModelState, *, needs_basis: bool) -> Calibration:

@@ -127,7 +127,11 @@ def test_a_haystack_folder_is_read_whatever_the_case_of_its_names(tmp_path):
 
 def test_the_profile_command_saves_draws_and_compares(model_folder, cli, tmp_path):
     printed = cli("profile", "--model", model_folder, "--out", tmp_path / "tiny.profile", "--bits", 3)
-    without, with_it = (line.split() for line in printed.splitlines()[-4:-2])
+    *_, advice = lines = printed.splitlines()
+    first = next(number for number, line in enumerate(lines) if " without " in line)
+    without, with_it = (line.split() for line in lines[first : first + 2])
+    assert advice.startswith("The smallest cache that reaches it: TurboQuantCache(model, bits=")
+    assert min(float(lines[-5].split()[-1]), float(lines[-4].split()[-2])) < 0.005
     assert (without[:2], with_it[0]) == (["3", "without"], "with")
     plain_bits, plain_kl, profiled_bits, profiled_kl = map(float, (without[2], without[-1], with_it[1], with_it[-2]))
     assert 0 < profiled_kl < plain_kl

@@ -22,6 +22,8 @@ SEGMENTS = [
     (Segment(40, 1, Scaling.RESIDUAL),),
 ]
 
+WIDENED = (curved_segment(40, 8), curved_segment(40, 3)._replace(scaling=Scaling.RESIDUAL))
+
 
 @pytest.fixture
 def round_trip(monkeypatch):
@@ -91,3 +93,21 @@ def test_trellis_codes_reach_their_stated_distortion(round_trip, width):
     tokens, segment = torch.randn(256, 512), curved_segment(512, width, trellis=True)
     cosines = torch.cosine_similarity(round_trip("numba", "torch", (segment,), tokens), tokens)
     assert 1 - float(cosines.square().mean()) == pytest.approx(segment.distortion, rel=0.05)
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba", pytest.param("triton", marks=[*TRITON.marks, pytest.mark.slow])])
+@pytest.mark.parametrize(
+    "segments", [*SEGMENTS, WIDENED, *((curved_segment(40, width, trellis=True),) for width in TRELLIS_CURVES)]
+)
+def test_no_codec_has_a_bias(round_trip, backend, segments):
+    tokens = torch.randn(8192 if backend == "numba" else 2048, 40)
+    errors = round_trip(backend, "torch", segments, tokens) - tokens
+    by_chance = errors.std() / len(tokens) ** 0.5
+    assert errors.mean(0).square().mean().sqrt() < 1.4 * by_chance
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba", TRITON])
+def test_a_second_code_holds_what_the_widest_has_missed(round_trip, backend):
+    tokens = torch.randn(256, 40)
+    widest, widened = (round_trip(backend, backend, segments, tokens) for segments in (WIDENED[:1], WIDENED))
+    assert relative_error(widened, tokens) < relative_error(widest, tokens) / 4

@@ -42,7 +42,7 @@ class StandIn(Tensor):
     heads: int
     sizes: tuple[int, ...]  # the shape, as a plain attribute: it is read several times a layer
     place: torch.device  # and its device
-    is_transposed = False  # in its last two axes
+    is_transposed: bool  # in its last two axes
     repeated: Tensor | None  # decoded with its heads merged, which makes a copy
 
     @classmethod
@@ -78,7 +78,8 @@ def _stand_in(step: Step, side: int, heads: int, sizes: tuple[int, ...], dtype: 
         made = torch.full((), torch.nan, dtype=dtype, device=device).expand(sizes).as_subclass(StandIn)
     else:
         made = tensor_without_storage(_EagerStandIn, sizes, dtype=dtype, device=device)
-    made.step, made.side, made.heads, made.sizes, made.place, made.repeated = step, side, heads, sizes, device, None
+    made.step, made.side, made.heads, made.sizes, made.place = step, side, heads, sizes, device
+    made.repeated, made.is_transposed = None, False
     return made
 
 

@@ -55,7 +55,7 @@ def before_step(layers: list[Any], tokens: int) -> None:
     if (prefill := _prefill_to_be_compiled()) is not None and not prefill.finds_ready(first):
         prefill.allocate(layers)
     if prefill is not None and first.spec.extra_bits is None and first.spec.options.may_widen:
-        for index, extra_bits in extra_bits_of(prefill.model).items():
+        for index, extra_bits in (extra_bits_of(prefill.model) or {}).items():
             if isinstance(layers[index], FixedLayer) and not layers[index].lengths()[1]:
                 layers[index].widen(extra_bits)
     if not can_wait(first.store.rows.counts if first.store else None):

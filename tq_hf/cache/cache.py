@@ -35,6 +35,7 @@ from .describe import Summary, cached_values, savings, summarize
 from .fixed import FixedLayer
 from .growing import GrowingLayer
 from .layer import PackedLayer
+from .padding import note_padding
 from .probing import extra_bits_of
 from .stepping import can_wait
 
@@ -90,15 +91,22 @@ class TurboQuantCache(DynamicCache):
             max_cache_len=max_cache_len,
             profile=automatic_profile(given) if profile == "auto" else profile,
         )
-        if given is not config and spec.options.may_widen and spec.packed_layers and (extra := extra_bits_of(given)):
-            spec = spec.with_extra_bits(extra)
+        if given is not config and spec.options.may_widen and spec.packed_layers:
+            spec = spec.with_extra_bits(extra_bits_of(given))
+        self._build(spec, config)
+
+    @classmethod
+    def _of(cls, spec: CacheSpec, config: PreTrainedConfig) -> "TurboQuantCache":
+        cache = cls.__new__(cls)
+        cache._weights = WeightsRecord.of(config)
+        cache._build(spec, config)
+        return cache
+
+    def _build(self, spec: CacheSpec, config: PreTrainedConfig) -> None:
         super().__init__(config=config)
         self.metadata: dict[str, str] = {}
         self._config: PreTrainedConfig | None = config
         self._latest_layer = len(spec.layers) - 1
-        self._build(spec, config)
-
-    def _build(self, spec: CacheSpec, config: PreTrainedConfig) -> None:
         is_fixed, notices = spec.max_cache_len is not None, Notices(len(spec.packed_layers))
         stock_cache = StaticCache(config, spec.max_cache_len) if is_fixed else DynamicCache(config=config)
         packed_layer = FixedLayer if is_fixed else GrowingLayer
@@ -136,11 +144,14 @@ class TurboQuantCache(DynamicCache):
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         """`generate` asks before every step, also one that is a replayed graph and runs none of our Python."""
-        if self._spec.max_cache_len is not None and not torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
+            return super().get_mask_sizes(query_length, layer_idx)
+        if self._spec.max_cache_len is not None:
             if self._packed_layers():
                 before_graphs.before_step(self.layers, query_length)
             else:
                 self._require_room(query_length)
+        note_padding(self.layers)
         return super().get_mask_sizes(query_length, layer_idx)
 
     def _require_room(self, tokens: int) -> None:
@@ -283,8 +294,7 @@ class TurboQuantCache(DynamicCache):
             options = cache_reading.options_in(file, config)
             if check_model:
                 weights = cache_reading.require_same_weights(file, weights)
-            cache = cls(config, **options, backend=backend)
-            cache._build(cache_reading.spec_in(file, cache._spec), config)
+            cache = cls._of(cache_reading.spec_in(file, CacheSpec.of(config, **options, backend=backend)), config)
             before_graphs.lengthen_rings(cache.layers, cache_reading.length_in(file))
             cache_reading.restore(file, cache.layers)
             cache.metadata, cache._weights = cache_writing.checked_metadata(file.header.get("metadata", {})), weights

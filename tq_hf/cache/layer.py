@@ -49,10 +49,6 @@ class PackedLayer(SteppingLayer):
         self.codebooks = codebooks
 
     @abstractmethod
-    def lengths(self) -> tuple[int, int]:
-        """How many tokens each row has seen, and how many of those are packed."""
-
-    @abstractmethod
     def oldest(self) -> int:
         """The first position that is still held."""
 

@@ -20,13 +20,13 @@ from ..profiles.passages import built_in_texts
 from ..running import evaluating, prefill_progress
 from ..spec.kinds import layer_specs
 from ..spec.layers import Kind, LayerSpec
-from ..spec.model import context_length
+from ..spec.model import context_length, stable_rotary_length
 from ..spec.options import Options
 from ..spec.widths import extra_bits_for
 from .growing import GrowingLayer
 
 _FEWEST_DISTINCT_TOKENS = 32  # with fewer, the tokenizer does not know the text's words
-_known: weakref.WeakKeyDictionary[Any, tuple[str, dict[int, int]]] = weakref.WeakKeyDictionary()  # by model
+_known: weakref.WeakKeyDictionary[Any, tuple[str, dict[int, int] | None]] = weakref.WeakKeyDictionary()
 
 
 class _JudgedLayer(GrowingLayer):
@@ -38,23 +38,31 @@ class _JudgedLayer(GrowingLayer):
         self.extra_bits = extra_bits_for(logit_error(store, observed, length=self.length))
 
 
-def extra_bits_of(model: Any) -> dict[int, int]:
-    """By layer. It reads 256 tokens, once for these weights. It is empty for a model that has none."""
+def extra_bits_of(model: Any) -> dict[int, int] | None:
+    """By layer, or None if the model cannot say. It reads 256 tokens, once for these weights."""
     if all(parameter.is_meta for parameter in model.parameters()):
-        return {}
+        return None
     weights = WeightsRecord.sampled(model).digest()
     if model not in _known or _known[model][0] != weights:
-        template = LayerSpec(0, Kind.OTHER, Options.checked(bits=8, window=0), extra_bits=0)
-        specs = [spec for spec in layer_specs(model.config, template) if spec.kind is Kind.PACKED]
-        layers = {spec.index: _JudgedLayer(spec, Codebooks(seed=0), QuietNotices()) for spec in specs}
-        read_built_in_text(model, layers, passages=2, length=128, purpose="measuring the model's keys")
-        _known[model] = weights, {index: layer.extra_bits for index, layer in layers.items()}
+        _known[model] = weights, _measured_extra_bits(model)
     return _known[model][1]
+
+
+def _measured_extra_bits(model: Any) -> dict[int, int] | None:
+    template = LayerSpec(0, Kind.OTHER, Options.checked(bits=8, window=0), extra_bits=0)
+    specs = [spec for spec in layer_specs(model.config, template) if spec.kind is Kind.PACKED]
+    layers = {spec.index: _JudgedLayer(spec, Codebooks(seed=0), QuietNotices()) for spec in specs}
+    try:
+        read_built_in_text(model, layers, passages=2, length=128, purpose="measuring the model's keys")
+    except Exception:  # it needs more than tokens and positions, or is not on its device yet
+        return None
+    return {index: layer.extra_bits for index, layer in layers.items()}
 
 
 def read_built_in_text(model: Any, layers: dict[int, Any], *, passages: int, length: int, purpose: str) -> None:
     """The passages stand at positions spread over the context, since slow rotary channels look different far out."""
-    context = context_length(model.config) or passages * length
+    # Past its stable length, a model changes its rotary frequencies, and keeps them for the next call.
+    context = int(min(context_length(model.config) or passages * length, stable_rotary_length(model.config)))
     length = max(1, min(length, context // passages))
     starts = torch.arange(passages, device="cpu") * (context - length) // (passages - 1)
     positions = (starts[:, None] + torch.arange(length, device="cpu")).view(1, -1).to(model.device)

@@ -42,6 +42,7 @@ class SteppingLayer(DynamicLayer):
     is_due = False  # between an `update` and its `pack`
     is_fitted = False  # whether every row is known to be
     had_gradients = False
+    real_tokens: Tensor | None = None  # bool [rows, length], of the forward that is running
     _fit_report: FitReport | None = None
     _latest_step: "weakref.ref[LayerStep] | None" = None
 
@@ -51,6 +52,10 @@ class SteppingLayer(DynamicLayer):
         self.is_sliding = spec.sliding_size is not None
         self._earlier_steps: weakref.WeakSet[LayerStep] = weakref.WeakSet()  # whose stand-ins outlived their step
         self._loans: list[Loan] = []  # of `keys` and `values`
+
+    @abstractmethod
+    def lengths(self) -> tuple[int, int]:
+        """How many tokens each row has seen, and how many of those are packed."""
 
     @abstractmethod
     def prepare_for(self, keys: Tensor, values: Tensor) -> None:
@@ -107,12 +112,20 @@ class SteppingLayer(DynamicLayer):
             return None
         self.is_due = False
         if not torch.compiler.is_compiling() and not self.is_fitted:
+            observed = self._with_known_padding(observed)
             self.widen_if_needed(observed)
         # Layers that share this one's tokens attend to them as they are then held, if they still are.
         sees_released = new_tokens > CROP_ROOM and self.spec.history is not None
         outlasting = self._store_to_outlast_packing(self.store) if sees_released else None
         self._pack(self.store, observed)
         return outlasting or self.store
+
+    def _with_known_padding(self, observed: Observed) -> Observed:
+        real, self.real_tokens = self.real_tokens, None
+        if real is None or self.store is None or observed.real is not None or observed.query is not None:
+            return observed
+        is_this_steps = real.shape == (self.store.row_count, self.lengths()[0])
+        return observed._replace(real=real.to(self.store.device), real_start=0) if is_this_steps else observed
 
     def pack_unseen(self) -> None:
         """Pack now, without the queries and the padding that attention would have shown."""

@@ -2,9 +2,8 @@
 
 import bisect
 import dataclasses
-from typing import Any
-
-from transformers import PreTrainedConfig
+from collections.abc import Callable
+from typing import NamedTuple
 
 from .cache import CacheSpec
 from .shapes import LayerShape
@@ -13,17 +12,23 @@ from .sizes import cache_bytes
 _BITS = [quarters / 4 for quarters in range(32, 7, -1)]  # from the most to the fewest
 
 
+class Demand(NamedTuple):
+    """The most that one call will put in its cache."""
+
+    rows: int
+    tokens: int
+    records_past: bool = False  # as for drafts. A sliding layer may then hold every token
+
+
 @dataclasses.dataclass
 class Budget:
     most_bytes: int
-    config: PreTrainedConfig
-    options: dict[str, Any]
+    spec_with: Callable[..., CacheSpec]  # from options
     shapes: list[LayerShape]
-    extra_bits: dict[int, int]
     _specs: dict[float, CacheSpec | None] = dataclasses.field(default_factory=dict)  # by bits
 
-    def spec_for(self, *, rows: int, tokens: int, records_past: bool = False) -> CacheSpec:
-        """While a cache records its past, as it does for drafts, a sliding layer may hold every token."""
+    def spec_for(self, demand: Demand) -> CacheSpec:
+        rows, tokens, records_past = demand
 
         def size(spec: CacheSpec) -> int:
             layers = spec.layers
@@ -35,7 +40,7 @@ class Budget:
             spec = self._spec(bits)
             return spec is None or size(spec) <= self.most_bytes
 
-        exact = CacheSpec.of(self.config, **self.options | {"profile": None}).uncompressed()
+        exact = self.spec_with().uncompressed()
         if size(exact) <= self.most_bytes:
             return exact
         place = bisect.bisect_left(_BITS, True, key=fits_or_is_impossible)
@@ -43,8 +48,8 @@ class Budget:
             return spec
         narrowest = next(filter(None, map(self._spec, reversed(_BITS))), exact)
         raise ValueError(
-            f"memory is {self.most_bytes:,} bytes, but {rows} rows of up to {tokens:,} tokens need at least "
-            f"{min(size(exact), size(narrowest)):,}. Give that much, or use fewer rows or a lower max_new_tokens."
+            f"memory is {self.most_bytes:,} bytes, but a batch of {rows} with up to {tokens:,} tokens each would "
+            f"need at least {min(size(exact), size(narrowest)):,}. Give that much, or ask for fewer rows or tokens."
         )
 
     def _spec(self, bits: float) -> CacheSpec | None:
@@ -52,7 +57,7 @@ class Budget:
         if bits not in self._specs:
             spec: CacheSpec | None
             try:
-                spec = CacheSpec.of(self.config, **self.options, bits=bits).with_extra_bits(self.extra_bits)
+                spec = self.spec_with(bits=bits)
                 cache_bytes(spec.layers, self.shapes, tokens=1, rows=1)
             except ValueError:
                 spec = None

@@ -100,7 +100,10 @@ class CacheSpec:
         )
         return dataclasses.replace(self, layers=layers, skipped=tuple(range(len(layers))))
 
-    def with_extra_bits(self, by_layer: Mapping[int, int]) -> "CacheSpec":
+    def with_extra_bits(self, by_layer: Mapping[int, int] | None) -> "CacheSpec":
+        """With None, each layer goes on deciding for itself."""
+        if by_layer is None:
+            return self
         layers = tuple(dataclasses.replace(layer, extra_bits=by_layer.get(layer.index, 0)) for layer in self.layers)
         return dataclasses.replace(self, layers=layers)
 

@@ -40,3 +40,11 @@ def test_a_nan_that_was_cropped_away_leaves_no_trace(recipe):
     query = torch.randn(1, 2, 1, 64)
     output = feed(cache, keys[:, :, 300:301], values[:, :, 300:301], query)
     assert relative_error(output, exact_attention(query, keys[:, :, :301], values[:, :, :301])) < 0.3
+
+
+@pytest.mark.parametrize("bits", [2, 2.5, 3, 3.5, 4, 6])
+def test_the_errors_of_many_values_average_out(bits):
+    keys, values = torch.randn(2, 1, 1, 16384, 128)
+    errors = filled(keys, values, bits=bits).layers[0].values - values
+    by_chance = errors.std() / 16384**0.5
+    assert errors.mean(2).square().mean().sqrt() < 1.3 * by_chance

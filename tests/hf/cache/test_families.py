@@ -68,9 +68,9 @@ def test_logits_paths_files_reset_and_beams(family, tmp_path):
 @pytest.mark.parametrize("max_cache_len", [None, 900])
 def test_the_estimate_is_within_5_percent(family, max_cache_len):
     model, options = tiny_family(family), {"bits": 3.5, "max_cache_len": max_cache_len}
-    cache = TurboQuantCache(model.config, **options)
-    run(model, cache, torch.randint(1, 127, (2, 800)), 0, [799, 800])
-    assert TurboQuantCache.estimate(model.config, 800, batch_size=2, **options) == pytest.approx(cache.nbytes, rel=0.05)
+    cache = TurboQuantCache(model, **options)
+    run(model, cache, torch.randint(1, 127, (2, 831)), 0, [830, 831])  # when the tail is longest
+    assert cache.nbytes <= TurboQuantCache.estimate(model, 831, batch_size=2, **options) <= 1.05 * cache.nbytes
 
 
 @pytest.mark.parametrize("options", [{}, {"max_cache_len": 200}, {"skip_layers": [0]}], ids=str)

@@ -158,7 +158,8 @@ def test_a_row_cannot_affect_its_neighbour(recipe, factor):
     outputs = []
     for own_factor in (1, factor):
         scaled = torch.tensor([1, own_factor])[:, None, None, None]
-        cache = TurboQuantCache(llama_config(), recipe=recipe)
+        # Unless its widths are known, a row with large keys gets the whole batch more bits.
+        cache = TurboQuantCache(llama_config(), recipe=recipe, key_bits=4 if factor == 100 else None)
         for part in (slice(0, 399), slice(399, 400)):
             output = feed(cache, *((tensor * scaled)[:, :, part] for tensor in (keys, values, query)))
         outputs.append(torch.cat([output[0], cache.layers[0].keys[0], cache.layers[0].values[0]], 1))
@@ -242,15 +243,21 @@ def biased_error(pairs, heeded=1.0, **options):
     ]
 
 
-def test_a_huge_key_bias_is_harmless_or_reported():
+def test_a_huge_key_bias_is_harmless_or_gets_more_bits_or_is_reported():
     (plain, quiet), (slow, still_quiet) = biased_error([]), biased_error([60, 61, 62, 63])
-    fast, told = biased_error([0, 1, 2, 3])
-    remedied, _ = biased_error([0, 1, 2, 3], key_bits=8)
-    print(f"attention error: no bias {plain:.3f}, slow {slow:.3f}, fast {fast:.3f}, fast at key_bits=8 {remedied:.3f}")
+    fast, told = biased_error([0, 1, 2, 3], key_bits=4)
+    widened, nothing = biased_error([0, 1, 2, 3])
     ignored, _ = biased_error([0, 1, 2, 3], heeded=0.01)
-    print(f"fast, with queries that nearly ignore those channels: {ignored:.3f}")
     assert max(slow, ignored) < 1.2 * plain
-    assert quiet == still_quiet == []
+    assert quiet == still_quiet == nothing == []
     assert "cannot hold layer 0" in told[0]
-    assert "Add (0,) to skip_layers" in told[0]
-    assert remedied < fast / 2
+    assert widened < fast / 2
+
+
+def test_a_row_with_large_keys_costs_its_neighbour_no_accuracy():
+    (keys, values, queries), errors = torch.randn(3, 2, 2, 400, 64), []
+    for factor in (1, 100):
+        cache = TurboQuantCache(llama_config())
+        feed(cache, keys * torch.tensor([1, factor])[:, None, None, None], values, queries)
+        errors.append(relative_error(cache.layers[0].keys[0], keys[0]))
+    assert errors[1] < errors[0]

@@ -88,7 +88,7 @@ def test_forks_and_a_reset_for_another_batch_size(family, max_cache_len):
 
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_a_fixed_cache_warns_of_noise_when_it_first_packs_while_decoding(is_compiled):
-    cache, new = TurboQuantCache(llama_config(), bits=2, max_cache_len=300), 9 * torch.randn(3, 1, 2, 1, 64)
+    cache, new = TurboQuantCache(llama_config(), key_bits=2, max_cache_len=300), 9 * torch.randn(3, 1, 2, 1, 64)
     feed(cache, *9 * torch.randn(3, 1, 2, 190, 64))
     step = torch.compile(lambda: feed(cache, *new), backend="eager") if is_compiled else lambda: feed(cache, *new)
     with pytest.warns(UserWarning, match="cannot hold layer 0"):

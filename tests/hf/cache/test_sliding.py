@@ -85,27 +85,33 @@ def test_forks_that_go_their_own_ways_keep_their_own_rings(max_cache_len):
 
 @MODES
 def test_the_bytes_stop_growing_and_are_estimated(max_cache_len):
-    model, tokens, sizes = sliding(), torch.randint(1, 127, (1, 3036)), []
+    model, tokens, sizes = sliding(), torch.randint(1, 127, (1, 3007)), []
     cache = TurboQuantCache(model.config, max_cache_len=max_cache_len)
-    for stop in (1500, 3036):  # with tails of one length
+    for stop in (1471, 3007):  # with the longest tails
         logits(model, cache, tokens, stop)
         sizes.append(cache.nbytes)
-        assert TurboQuantCache.estimate(model.config, stop, max_cache_len=max_cache_len) == cache.nbytes
+        assert (
+            cache.nbytes
+            <= TurboQuantCache.estimate(model.config, stop, max_cache_len=max_cache_len)
+            < 1.02 * cache.nbytes
+        )
     assert sizes[0] == sizes[1]
 
 
 def test_gemma_3_4b_saves_2_6_times_at_4000_tokens():
     sizes = {"hidden_size": 2560, "num_hidden_layers": 34, "num_attention_heads": 8, "num_key_value_heads": 4}
     config = transformers.Gemma3TextConfig(**sizes, sliding_window=1024, dtype=torch.bfloat16)
-    estimate, cache = TurboQuantCache.estimate(config, 4000), TurboQuantCache(config)
+    estimate, cache = TurboQuantCache.estimate(config, 4031), TurboQuantCache(config)  # the longest tail
     said = cache.describe()
-    keys = torch.randn(1, 4, 4000, 256, dtype=torch.bfloat16)
+    keys = torch.randn(1, 4, 4031, 256, dtype=torch.bfloat16)
     for layer in range(34):
         cache.update(keys, keys, layer)
     assert estimate == pytest.approx(cache.nbytes, rel=0.05)
-    assert (29 * 1023 + 5 * 4000) * 2 * keys[:, :, :1].nbytes > 2.6 * estimate
+    assert (29 * 1023 + 5 * 4031) * 2 * keys[:, :, :1].nbytes > 2.6 * estimate
     assert said.splitlines()[-3:] == cache.describe().splitlines()[-3:]
-    assert f"4,096 tokens takes {TurboQuantCache.estimate(config, 4096) / 1e6:,.2f} MB" in said
+    for layer in range(34):
+        cache.update(keys[:, :, :65], keys[:, :, :65], layer)
+    assert f"4,096 tokens takes {cache.nbytes / 1e6:,.2f} MB" in said
 
 
 def test_a_description_names_the_layers_that_hold_the_rest():

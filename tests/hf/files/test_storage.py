@@ -84,7 +84,7 @@ def rewrite(path, change, kind=FORMAT):
 
 
 DAMAGE = {
-    "newer than 6. Upgrade": lambda tensors, header, metadata: metadata.update(version="7"),
+    "newer than 7. Upgrade": lambda tensors, header, metadata: metadata.update(version="8"),
     "not a tq-hf cache file": lambda tensors, header, metadata: metadata.update(format="pt"),
     "0.page_table is .* the other fields call for": lambda tensors, header, _: header["layers"]["0"].update(
         packed=4096

@@ -110,7 +110,7 @@ def test_threads_and_pipelines_get_the_answers_that_they_would_alone():
     assert (piped[0]["generated_token_ids"], reads[0]) == (expected[0], 1)
 
 
-@pytest.mark.parametrize("size", [-1, True, "2GB", float("nan"), float("inf")])
+@pytest.mark.parametrize("size", [-1, True, "2 pages", float("nan"), float("inf")])
 def test_a_bad_size_is_refused_at_the_call(size):
     with pytest.raises(ValueError, match="prefix_cache must be a number of bytes"):
         enable(tiny_model(), prefix_cache=size)

@@ -1,12 +1,17 @@
 """Bits by head, on a tiny model in which one head of each layer matters far more than the rest."""
 
+from unittest import mock
+
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from helpers import (
     FIXTURES,
+    ask,
     device_for,
+    digit_tokenizer,
     feed,
     llama_config,
     needs_triton,
@@ -15,7 +20,8 @@ from helpers import (
     using,
     waves,
 )
-from tq_hf import Profile, TurboQuantCache
+from tq_hf import Profile, TurboQuantCache, enable
+from tq_hf.compat import CACHE_KEYWORD
 from tq_kernels.format import KEYS, Scaling
 
 
@@ -162,3 +168,22 @@ def test_a_model_that_cannot_back_propagate_is_named():
     model.model.norm.register_forward_hook(lambda module, inputs, output: output.detach())
     with pytest.raises(ValueError, match="cannot back-propagate"):
         Profile.measure(model, Bytes())
+
+
+def test_an_automatic_profile_is_measured_once_wherever_the_model_is_at_hand(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    tiny_model().save_pretrained(tmp_path / "model")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    with pytest.raises(ValueError, match="needs the model itself"):
+        TurboQuantCache(model.config, profile="auto")
+    with pytest.raises(ValueError, match="finds no tokenizer"):
+        TurboQuantCache(model, profile="auto")
+    digit_tokenizer().save_pretrained(tmp_path / "model")
+    measure = mock.Mock(
+        return_value=Profile.measure(model, digit_tokenizer(), [" ".join(map(str, range(128))) + " 1" * 600])
+    )
+    monkeypatch.setattr(Profile, "measure", measure)
+    assert TurboQuantCache(model, profile="auto").describe().rows[0].tiers
+    with enable(model, profile="auto", memory="1MB"):
+        assert ask(model, torch.randint(128, (1, 2000)))[1][CACHE_KEYWORD].describe().rows[0].tiers
+    assert measure.call_count == 1

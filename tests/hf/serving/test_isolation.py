@@ -100,9 +100,12 @@ def test_an_unknown_scheduler_is_named():
 
 
 @pytest.mark.parametrize("shares", [False, True])
-def test_a_layer_that_cannot_be_held_is_named(shares):
+def test_a_layer_that_its_key_bits_cannot_hold_is_named(shares):
     model = tiny_model(llama_config(initializer_range=1.0))
-    with pytest.warns(UserWarning, match="cannot hold layer 0"), engine(model, allow_block_sharing=shares) as served:
+    with (
+        pytest.warns(UserWarning, match="cannot hold layer 0"),
+        engine(model, {"key_bits": 4}, allow_block_sharing=shares) as served,
+    ):
         served.answer(prompt(190))
 
 

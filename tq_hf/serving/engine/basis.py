@@ -23,7 +23,7 @@ class Calibration(NamedTuple):
 
 
 def calibrate(model: Any, spec: CacheSpec, *, needs_basis: bool) -> Calibration:
-    extra_bits = extra_bits_of(model) if spec.options.may_widen else {}
+    extra_bits = (extra_bits_of(model) or {}) if spec.options.may_widen else {}
     return Calibration(extra_bits, fit_basis(model, spec.with_extra_bits(extra_bits)) if needs_basis else {})
 
 

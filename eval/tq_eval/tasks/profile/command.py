@@ -11,7 +11,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_model(parser)
     add(parser, "--out", Path, "the profile's file; a picture of it goes beside it", required=True)
     add(parser, "--text", Path, "your own UTF-8 text: its first half joins the built-in text, its second is the test")
-    add_list(parser, "--bits", number(float, 2, 8), "the widths to try", [2.5, 3, 3.5, 4])
+    add_list(parser, "--bits", number(float, 2, 8), "the widths to try first", [2.5, 3, 3.5, 4])
 
 
 def run(given: Namespace) -> None:

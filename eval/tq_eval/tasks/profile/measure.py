@@ -4,7 +4,6 @@ import argparse
 import inspect
 import math
 import random
-import warnings
 from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import fmean, geometric_mean
@@ -25,6 +24,8 @@ from ...running.models import Model
 from ...running.prefill import prefilled
 
 _MOST_TOKENS, _OWN_PASSAGES = 1472, 3
+_GOOD_KL = 0.005
+_FURTHER_BITS = (4, 4.5, 5, 6, 7, 8)  # tried in turn until one is good
 _SHADES = " .:-=+*#%@"
 
 
@@ -55,11 +56,9 @@ def losses(model: Model, methods: list[str], passages_by_kind: dict[str, list[li
     for kind, passage in tqdm(passages, desc="Testing", unit="passage"):
         prefix, scored = torch.tensor([passage], device=network.device).tensor_split([-PAGE], dim=1)
         log_probs = {}
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "TurboQuantCache cannot hold")  # the table says it better
-            for method, reading, _ in prefilled(network, [FULL, *methods], 0, prefix):
-                bits[method] = reading.bits()
-                log_probs[method] = network(scored, **{CACHE_KEYWORD: reading.cache}).logits[0].float().log_softmax(1)
+        for method, reading, _ in prefilled(network, [FULL, *methods], 0, prefix):
+            bits[method] = reading.bits()
+            log_probs[method] = network(scored, **{CACHE_KEYWORD: reading.cache}).logits[0].float().log_softmax(1)
         for method in methods:
             by_token = (log_probs[FULL].exp() * (log_probs[FULL] - log_probs[method])).sum(1)
             divergences[method].setdefault(kind, []).append(float(by_token.mean()))
@@ -83,7 +82,7 @@ def gain_table(widths: list[float], plain: list[Loss], profiled: list[Loss]) -> 
 def run_profile(model: Model, out: Path, text: str | None, widths: list[float]) -> None:
     if not out.parent.is_dir() or out.is_dir():
         raise UserError(f"Cannot write {out}: --out names a file in a folder that exists.")
-    plain = checked_methods([f"turboquant:{bits:g}" for bits in widths], model.config)[1:]
+    checked_methods([f"turboquant:{bits:g}" for bits in widths], model.config)
     length = passage_length(min(_MOST_TOKENS, model.context))
     texts, tests = built_in_texts(), _built_in_tests(model, length)
     if text is not None:
@@ -98,11 +97,36 @@ def run_profile(model: Model, out: Path, text: str | None, widths: list[float]) 
     _draw(head_shares(profile), model.name, picture)
     print(f"{_as_text(head_shares(profile))}\nWrote {out} and {picture}.", flush=True)
 
-    profiled = [f"{method}:profile={str(out)!r}" for method in plain]
-    measured = losses(model, plain + profiled, tests)
-    table = gain_table(widths, [measured[method] for method in plain], [measured[method] for method in profiled])
+    by_bits = _losses_by_bits(model, widths, tests, profile=out)
+    for bits in _FURTHER_BITS:
+        if bits > max(by_bits) and not _good_settings(by_bits, profile=out):
+            by_bits |= _losses_by_bits(model, [bits], tests, profile=out)
+    table = gain_table(list(by_bits), *map(list, zip(*by_bits.values(), strict=True)))
     print(f"\n{table}\nKL is the geometric mean over passages of {length:,} tokens, none of them in the profile.")
-    print("Bits held count every byte, a value. Below a KL of 0.005, about 98 next tokens in 100 are unchanged.")
+    print(f"Bits held count every byte, a value. Below a KL of {_GOOD_KL}, about 98 next tokens in 100 are unchanged.")
+    if good := _good_settings(by_bits, profile=out):
+        print(f"The smallest cache that reaches it: TurboQuantCache(model, {min(good, key=good.__getitem__)})")
+    else:
+        print("No width reaches it. Use DynamicCache, or name the darkest layers in skip_layers.")
+
+
+def _losses_by_bits(
+    model: Model, widths: list[float], tests: dict[str, list[list[int]]], *, profile: Path
+) -> dict[float, tuple[Loss, Loss]]:
+    """Without the profile, and with it."""
+    methods = {bits: (f"turboquant:{bits:g}", f"turboquant:{bits:g}:profile={str(profile)!r}") for bits in widths}
+    measured = losses(model, [method for pair in methods.values() for method in pair], tests)
+    return {bits: (measured[plain], measured[profiled]) for bits, (plain, profiled) in methods.items()}
+
+
+def _good_settings(by_bits: dict[float, tuple[Loss, Loss]], *, profile: Path) -> dict[str, float]:
+    """The bits that each holds."""
+    return {
+        f"bits={bits:g}{option}": loss.bits_held
+        for bits, pair in by_bits.items()
+        for option, loss in zip(("", f", profile={str(profile)!r}"), pair, strict=True)
+        if loss.kl < _GOOD_KL
+    }
 
 
 def _passages(model: Model, text: str, length: int) -> list[list[int]]:
