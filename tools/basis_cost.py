@@ -17,7 +17,7 @@ from tq_eval.running.models import Model
 from tq_eval.running.prefill import _Tee
 from tq_eval.tasks.profile.measure import passage_length
 from tq_hf import TurboQuantCache
-from tq_hf.serving.engine.basis import fit_basis
+from tq_hf.serving.engine.basis import calibrate
 from tq_hf.spec.cache import CacheSpec
 from tq_kernels.format import PAGE
 from tq_kernels.store import Count
@@ -53,13 +53,13 @@ def main():
     parser.add_argument("--passages", type=int, default=6, help="of each kind, up to 6")
     given = parser.parse_args()
     model, measured = Model(given.model), defaultdict(lambda: defaultdict(list))
-    basis = fit_basis(model.network, CacheSpec.of(model.config))
+    basis = calibrate(model.network, CacheSpec.of(model.config), needs_basis=True).basis
     for kind, passages in passages_by_kind(model, Path(os.environ["TQ_DATA"]), passage_length(given.tokens)).items():
         for passage in passages[: given.passages]:
             caches = {}
             for bits in given.bits:
                 caches[bits, "own"] = TurboQuantCache(model.config, bits=bits)
-                caches[bits, "model's"] = with_basis(TurboQuantCache(model.config, bits=bits), basis)
+                caches[bits, "model's"] = with_basis(TurboQuantCache(model.network, bits=bits), basis)
             for name, divergence in divergences(model.network, passage, caches):
                 measured[name][kind].append(divergence)
     for name, by_kind in measured.items():

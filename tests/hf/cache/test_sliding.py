@@ -101,17 +101,20 @@ def test_the_bytes_stop_growing_and_are_estimated(max_cache_len):
 def test_gemma_3_4b_saves_2_6_times_at_4000_tokens():
     sizes = {"hidden_size": 2560, "num_hidden_layers": 34, "num_attention_heads": 8, "num_key_value_heads": 4}
     config = transformers.Gemma3TextConfig(**sizes, sliding_window=1024, dtype=torch.bfloat16)
-    estimate, cache = TurboQuantCache.estimate(config, 4031), TurboQuantCache(config)  # the longest tail
+    cache, keys = TurboQuantCache(config), torch.randn(1, 4, 4096, 256, dtype=torch.bfloat16)
     said = cache.describe()
-    keys = torch.randn(1, 4, 4031, 256, dtype=torch.bfloat16)
-    for layer in range(34):
-        cache.update(keys, keys, layer)
-    assert estimate == pytest.approx(cache.nbytes, rel=0.05)
-    assert (29 * 1023 + 5 * 4031) * 2 * keys[:, :, :1].nbytes > 2.6 * estimate
+
+    def bytes_at(length):
+        added = keys[:, :, cache.get_seq_length() : length]
+        for layer in range(34):
+            cache.update(added, added, layer)
+        return cache.nbytes
+
+    assert (29 * 1023 + 5 * 4000) * 2 * keys[:, :, :1].nbytes > 2.6 * bytes_at(4000)
+    assert bytes_at(4031) <= TurboQuantCache.estimate(config, 4031) < 1.05 * cache.nbytes  # with the longest tail
     assert said.splitlines()[-3:] == cache.describe().splitlines()[-3:]
-    for layer in range(34):
-        cache.update(keys[:, :, :65], keys[:, :, :65], layer)
-    assert f"4,096 tokens takes {cache.nbytes / 1e6:,.2f} MB" in said
+    cache.reset()
+    assert f"4,096 tokens takes {bytes_at(4096) / 1e6:,.2f} MB" in said
 
 
 def test_a_description_names_the_layers_that_hold_the_rest():

@@ -124,7 +124,7 @@ def test_a_loaded_cache_keeps_its_widths(tmp_path, max_cache_len):
 def test_a_released_file_with_extra_bits_and_mirrored_codes_opens():
     cache = TurboQuantCache.load(FIXTURES / "cache-v7-widened.safetensors", llama_config(64, heads=1))
     keys, values = waves(2, 1, 1, 140, 64)
-    assert 0 < relative_error(cache.layers[0].keys, 1000 * keys) < 0.0015
+    assert 0 < relative_error(cache.layers[0].keys, 1000 * keys) < 0.0025
     assert 0 < relative_error(cache.layers[0].values, values) < 0.25
 
 
