@@ -150,6 +150,7 @@ def test_text_of_another_kind_ends_what_is_held_back():
     [
         (["--bits", "1"], "bits must be a number from 2 to 8"),
         (["--bits", "few"], "--bits"),
+        (["--skip-layers", "0", "7", "--bits", "4"], "skip_layers must be an integer from -1 to 0"),
         (["--port", "high"], "--port"),
         (["--colour"], "--colour"),
         (["--max-model-len", "9999"], "context is 512"),
