@@ -76,16 +76,16 @@ def test_every_kernel_is_compiled_once_and_before_the_first_token(mock_gpu, capa
 
 @pytest.mark.parametrize("max_cache_len", [None, 2000], ids=["growing", "fixed"])
 @pytest.mark.parametrize("is_masked", [False, True], ids=["plain", "masked"])
-def test_a_step_waits_for_nothing_and_packs_only_when_due(mock_gpu, waits, always_fitted, max_cache_len, is_masked):
+def test_a_layer_waits_only_once_and_packs_only_when_due(mock_gpu, waits, always_fitted, max_cache_len, is_masked):
     gpu, cache = mock_gpu(), TurboQuantCache(llama_config(), max_cache_len=max_cache_len)
     feed(cache, *tokens(100))
-    with waits() as waited:
-        for length in range(101, 500):
-            names(gpu)
+    for length in range(101, 500):
+        names(gpu)
+        with waits() as waited:
             masked_feed(cache, 1, 1) if is_masked else feed(cache, *tokens(1))
-            if length > 192:
-                assert names(gpu) == STEP + ["pack"] * (length % 128 == 64)
-    assert not waited
+        assert waited.total() == (length == 192)  # to choose its widths, before its first page
+        if length > 192:
+            assert names(gpu) == STEP + ["pack"] * (length % 128 == 64)
 
 
 def test_a_fixed_cache_prepares_its_calls_once_also_as_a_graphs_operators(mock_gpu, preparations):

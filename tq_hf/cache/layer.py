@@ -39,6 +39,7 @@ _COPIED = ("spec", "codebooks", "notices", "path", "record_past", "had_gradients
 class PackedLayer(SteppingLayer):
     ledger: Ledger
     record_past = False
+    _judged_at = 0  # the length at which it last chose its widths
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -109,7 +110,8 @@ class PackedLayer(SteppingLayer):
             return
         length, packed = self.lengths()
         if length and not packed and spec.policy.packable(length + coming):
-            if spec.extra_bits is None:
+            if spec.extra_bits is None and self._judged_at != length + coming:
+                self._judged_at = length + coming
                 self.widen(extra_bits_for(logit_error(store, observed, length=length)))
             self.notices.note_widths(spec, self.shape)
 
@@ -235,7 +237,7 @@ class PackedLayer(SteppingLayer):
     def reset(self) -> None:
         self._prepare_to_change()
         self._clear()
-        self.path, self.had_gradients = "unused", False
+        self.path, self.had_gradients, self._judged_at = "unused", False, 0
 
     def require_croppable(self, tokens_to_remove: int) -> None:
         if self.spec.history is not None and int(tokens_to_remove):

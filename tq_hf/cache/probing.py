@@ -30,7 +30,7 @@ _known: weakref.WeakKeyDictionary[Any, tuple[str, dict[int, int] | None]] = weak
 
 
 class _JudgedLayer(GrowingLayer):
-    """It packs nothing."""
+    """It packs nothing, and so needs no compiled kernel."""
 
     extra_bits = 0
 
@@ -49,7 +49,7 @@ def extra_bits_of(model: Any) -> dict[int, int] | None:
 
 
 def _measured_extra_bits(model: Any) -> dict[int, int] | None:
-    template = LayerSpec(0, Kind.OTHER, Options.checked(bits=8, window=0), extra_bits=0)
+    template = LayerSpec(0, Kind.OTHER, Options.checked(bits=8, window=0), extra_bits=0, backend="torch")
     specs = [spec for spec in layer_specs(model.config, template) if spec.kind is Kind.PACKED]
     layers = {spec.index: _JudgedLayer(spec, Codebooks(seed=0), QuietNotices()) for spec in specs}
     try:

@@ -16,9 +16,8 @@ from .adaptive import AdaptiveRecipe
 from .recipe import WIDTHS, Ceilings, Recipe, token_bits
 from .tables import curved_segment
 
-_MOST_HARMLESS_ERROR = 0.35  # sound layers stay below 0.25
+_MOST_HARMLESS_ERROR = 0.35  # sound layers stay below 0.3
 _WANTED_ERROR = 0.2
-_EXTRA_VALUE_BITS = 1  # attention in such a layer is sharp, so its values' errors do not average out
 MOST_EXTRA_BITS = 12
 
 
@@ -40,7 +39,8 @@ def widened_codecs(
     """Past the widest code, keys get a second one, for what the first has missed."""
     keys, values = recipe.codecs(ceilings, key_dim, value_dim)
     key_ceiling = token_bits(keys) / key_dim + extra_bits
-    value_ceiling = ceilings.value_bits or token_bits(values) / value_dim + _EXTRA_VALUE_BITS
+    # The sharper attention is, the less the values' errors average out.
+    value_ceiling = ceilings.value_bits or token_bits(values) / value_dim + (1 if extra_bits < 5 else 2)
     keys, values = recipe.codecs(Ceilings(ceilings.bits, key_ceiling, value_ceiling), key_dim, value_dim)
     widest = _one_width(key_dim, max(WIDTHS))
     rest = round(key_ceiling - token_bits(widest) / key_dim)

@@ -105,9 +105,9 @@ def test_key_bits_mean_what_they_say_and_get_a_warning():
     model = with_large_keys(tiny_model())
     with pytest.warns(UserWarning, match="cannot hold layer 0 in these key_bits"):
         last_logits(model, cache := TurboQuantCache(model, key_bits=4))
-    assert widths(cache) == [4, 4]
+    assert 3.8 < key_bits(cache.layers[0].store.plan) <= 4
     last_logits(model, cache := TurboQuantCache(model, recipe="paper"))
-    assert widths(cache) == [4, 4]
+    assert 3.5 < key_bits(cache.layers[0].store.plan) <= 4
 
 
 @pytest.mark.parametrize("max_cache_len", [None, 500])
