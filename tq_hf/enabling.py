@@ -1,13 +1,10 @@
 """`enable`: every cache that a model makes for itself from then on is a compressed one."""
 
-import contextvars
-import functools
+import dataclasses
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedModel
 
@@ -16,21 +13,28 @@ from .cache.cache import TurboQuantCache
 from .cache.sources import CacheSource
 from .checks import require_size
 from .compat import CACHE_KEYWORD, require_continuous_batching
+from .files.container import FilePath
 from .identity.record import WeightsRecord
-from .identity.scopes import current_scope, owner_of
 from .identity.state import ModelState, state_of
-from .prefixes import reusable
-from .prefixes.memory import PrefixCache
+from .prefixes.calls import Reuse, Stats
+from .prefixes.disk import Folder
+from .prefixes.kept import KeptPrefixes
 from .profiles.automatic import automatic_profile
 from .profiles.profile import Profile, for_any_weights
 from .serving.engine.basis import Calibration, calibrate
 from .spec.budget import Demand
 from .spec.cache import CacheSpec
-from .spec.model import require_decoder, stable_rotary_length
+from .spec.model import require_decoder
 
 
 def enable(
-    model: Any, *, memory: float | str | None = None, prefix_cache: float | str | None = None, **options: Any
+    model: Any,
+    *,
+    memory: float | str | None = None,
+    prefix_cache: float | str | None = None,
+    prefix_folder: FilePath | None = None,
+    prefix_folder_size: float | str | None = None,
+    **options: Any,
 ) -> "Enabled":
     """Give every later `generate`, `pipeline` and `generate_batch` call a fresh compressed cache.
 
@@ -40,9 +44,10 @@ def enable(
 
     memory: in place of `bits`, give each call the most accurate cache that stays within this size.
     prefix_cache: keep up to so many bytes of earlier `generate` calls' caches, and start from the longest that matches.
+    prefix_folder: keep them in this folder too, for other processes and later ones. By default it takes up to 10 GB.
     """
     if hasattr(model, "get_base_model"):  # PEFT's, whose adapters lie inside the model that it wraps
-        if prefix_cache and any(config.is_prompt_learning for config in model.peft_config.values()):
+        if (prefix_cache or prefix_folder) and any(config.is_prompt_learning for config in model.peft_config.values()):
             raise ValueError("prefix_cache cannot serve a PEFT model with a learned prompt. Leave it out.")
         model = model.get_base_model()
     require_compressible(model)
@@ -51,6 +56,7 @@ def enable(
     if any(name in vars(model) for name in _REPLACED) and not is_inherited:
         raise ValueError("Compression is already enabled on this model. Call remove() on that handle first.")
     prefix_bytes = 0 if prefix_cache is None else require_size("prefix_cache", prefix_cache)
+    folder = _folder(model, prefix_folder, prefix_folder_size)
     if isinstance(options.get("skip_layers"), Iterable):
         options["skip_layers"] = tuple(options["skip_layers"])  # it is read again for every cache
     most_bytes = None if memory is None else require_size("memory", memory)
@@ -61,7 +67,17 @@ def enable(
     caches = CacheSource(model, options, most_bytes=most_bytes)
     if isinstance(earlier, Enabled):
         earlier.remove()
-    return Enabled(model, caches, PrefixCache(prefix_bytes) if prefix_bytes else None)
+    return Enabled(model, caches, KeptPrefixes(prefix_bytes, folder) if prefix_bytes or folder else None)
+
+
+def _folder(model: Any, path: FilePath | None, size: float | str | None) -> Folder | None:
+    if path is None:
+        if size is not None:
+            raise ValueError("prefix_folder_size needs a prefix_folder.")
+        return None
+    if (getattr(model, "tp_size", None) or 1) > 1:
+        raise ValueError("prefix_folder cannot serve a tensor-parallel model, whose ranks could find different files.")
+    return Folder(path) if size is None else Folder(path, require_size("prefix_folder_size", size))
 
 
 def _checked_profile(model: Any, options: dict[str, Any]) -> Profile | None:
@@ -89,28 +105,19 @@ def require_compressible(model: Any) -> None:
 _REPLACED = ("_prepare_cache_for_generation", "init_continuous_batching")
 
 
-@dataclass
-class _Call:
-    """A `generate` call that may start from a kept prefix. Its cache is set if it turns out to be a plain one."""
-
-    handle: "Enabled"
-    prompt: np.ndarray
-    owner: bytes
-    cache: TurboQuantCache | None = None
-
-
-_current_call: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("call", default=None)
-
-
 class Enabled:
     """transformers lets no third party choose a cache, so some of the model's methods are shadowed on the instance."""
 
     _is_copy = False  # made by copying the model, so that nobody need hold this handle
+    _last_stats = Stats(latest_miss="neither prefix_cache nor prefix_folder was given")
     _promised_state: ModelState | None = None
+    _pool_bytes: int | None = None  # a server's, in place of the engine's own measure
     _calibrator: Any = None  # in place of `_calibration`
 
-    def __init__(self, model: Any, caches: CacheSource, prefixes: PrefixCache | None) -> None:
-        self._model, self._caches, self._prefixes = model, caches, prefixes
+    def __init__(self, model: Any, caches: CacheSource, prefixes: KeptPrefixes | None) -> None:
+        self._model, self._caches = model, caches
+        self._reuse = None if prefixes is None else Reuse(model, prefixes)
+        self._folder = None if prefixes is None else prefixes.folder
         self._shadowed = _REPLACED if prefixes is None else (*_REPLACED, "generate")
         self._calibrated: tuple[tuple[ModelState, bool], Calibration] | None = None
         self._own_attention = model.config.get_text_config(decoder=True)._attn_implementation
@@ -137,13 +144,16 @@ class Enabled:
         self._is_active = False
         self._hook.remove()
         self._caches.release()
-        self._prefixes = self._calibrated = None
+        self._last_stats = dataclasses.replace(self.stats, kept_bytes=0)
+        self._reuse = self._calibrated = None
         for name in self._shadowed:
             delattr(self._model, name)
         if self._changed_attention:
             self._model.config.get_text_config(decoder=True)._attn_implementation = self._own_attention
         if getattr(getattr(self._model, "_cached_continuous_batching_manager", None), "is_compressed", False):
             self._model.destroy_cached_continuous_batching_manager()
+        if self._folder is not None:
+            self._folder.flush()
 
     def __enter__(self) -> "Enabled":
         return self
@@ -151,9 +161,10 @@ class Enabled:
     def __exit__(self, *exception: object) -> None:
         self.remove()
 
-    @functools.cached_property
-    def _can_continue(self) -> bool:
-        return reusable.can_continue(self._model)
+    @property
+    def stats(self) -> Stats:
+        """The prompt tokens that `generate` has seen and reused, the bytes kept, and why the latest miss missed."""
+        return self._last_stats if self._reuse is None else self._reuse.stats
 
     def _promise_no_change(self) -> None:
         """For a server, in which nothing can reach the model."""
@@ -162,27 +173,9 @@ class Enabled:
     def _model_state(self) -> ModelState:
         return self._promised_state or state_of(self._model)
 
-    def _call_for(self, prompt: np.ndarray) -> _Call | None:
-        if not self._can_continue or (state := self._model_state()).doubt is not None:
-            return None
-        return _Call(self, prompt, owner_of(state.digest, scope=current_scope.get()))
-
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
-        model, prefixes = self._model, self._prefixes
-        arguments = dict(zip(("inputs", "generation_config"), args, strict=False)) | kwargs
-        prompt = reusable.prompt_of(model, arguments) if len(args) <= 2 else None
-        call = None if prompt is None else self._call_for(prompt)
-        outer = _current_call.set(call)
-        try:
-            output = type(model).generate(model, *args, **kwargs)
-        finally:
-            _current_call.reset(outer)
-        if call is not None and call.cache is not None and prefixes is not None:
-            sequence = (output if isinstance(output, torch.Tensor) else output.sequences)[0].cpu().numpy()
-            length = int(call.cache.get_seq_length())
-            if len(call.prompt) <= length <= len(sequence) <= stable_rotary_length(model.config):
-                prefixes.keep(sequence[:length].copy(), call.owner, call.cache)
-        return output
+        assert self._reuse is not None
+        return self._reuse.generate(args, kwargs, self._model_state)
 
     def _prepare_cache_for_generation(
         self, config: Any, model_kwargs: dict[str, Any], mode: Any, batch_size: int, *args: Any, **kwargs: Any
@@ -207,23 +200,14 @@ class Enabled:
             tokens=max(config.max_length, stock_length + 1),
             records_past=mode == "assisted_generation",
         )
-        call, cache = _current_call.get(), self._caches.cache_for(demand)
-        if call is not None and (
-            call.handle is not self or not reusable.is_plain(config, mode, model_kwargs, call.prompt)
-        ):
-            call = None
-        if (
-            call is not None and self._caches.budget is not None
-        ):  # only a cache of the same widths can go on from a prefix
-            call.owner += repr((cache._spec.options.ceilings, cache._spec.skipped)).encode()
-        if call is None or self._prefixes is None or not self._prefixes.start_from(call.prompt, call.owner, cache):
-            for index, layer in enumerate(made.layers):
-                if type(cache.layers[index]) is type(layer):  # it may have been told to record its past
-                    cache.layers[index] = layer
-                elif getattr(layer, "record_past", False):
-                    cache.layers[index].record_past = True
-        if call is not None:
-            call.cache = cache
+        cache = self._caches.cache_for(demand)
+        for index, layer in enumerate(made.layers):
+            if type(cache.layers[index]) is type(layer):  # it may have been told to record its past
+                cache.layers[index] = layer
+            elif getattr(layer, "record_past", False):
+                cache.layers[index].record_past = True
+        if self._reuse is not None:
+            self._reuse.fill(cache, config, mode, model_kwargs)
         if config.return_dict_in_generate:
             self._sign(cache)
         model_kwargs[CACHE_KEYWORD] = cache
@@ -255,18 +239,21 @@ class Enabled:
 
     def _init_continuous_batching(self, *args: Any, **kwargs: Any) -> Any:
         require_continuous_batching()
-        from .serving.engine.manager import start_manager
+        from .serving.engine.manager import Setup, start_manager
 
         if self._caches.budget is not None:
             raise NotImplementedError(
                 "memory sizes the cache of one `generate` call. For a batching engine, give `bits`, and size its pool "
                 "with ContinuousBatchingConfig."
             )
-        spec, calibrator = (
-            CacheSpec.of(self._model.config, **self._caches.options),
-            self._calibrator or self._calibration,
+        setup = Setup(
+            spec=CacheSpec.of(self._model.config, **self._caches.options),
+            calibration_for=self._calibrator or self._calibration,
+            read_state=self._model_state,
+            folder=self._folder,
+            pool_bytes=self._pool_bytes,
         )
-        return start_manager(self._model, spec, calibrator, self._model_state, *args, **kwargs)
+        return start_manager(self._model, setup, *args, **kwargs)
 
     def _calibration(self, spec: CacheSpec, state: ModelState, *, needs_basis: bool) -> Calibration:
         if self._calibrated is None or self._calibrated[0] != (state, needs_basis):

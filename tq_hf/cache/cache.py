@@ -1,6 +1,5 @@
 """The public cache."""
 
-import copy
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -299,17 +298,6 @@ class TurboQuantCache(DynamicCache):
             cache_reading.restore(file, cache.layers)
             cache.metadata, cache._weights = cache_writing.checked_metadata(file.header.get("metadata", {})), weights
         return cache
-
-    def _snapshots(self) -> list[Any]:
-        """A Snapshot of each packed layer, and a copy of each other."""
-        return [layer.snapshot() if isinstance(layer, PackedLayer) else copy.deepcopy(layer) for layer in self.layers]
-
-    def _restore(self, snapshots: list[Any]) -> None:
-        for index, (layer, snapshot) in enumerate(zip(self.layers, snapshots, strict=True)):
-            if isinstance(layer, PackedLayer):
-                layer.restore(snapshot)
-            else:
-                self.layers[index] = copy.deepcopy(snapshot)
 
 
 send_by_value(TurboQuantCache)

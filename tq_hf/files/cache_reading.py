@@ -1,5 +1,6 @@
 """Reading a cache's file: whose it is, its options, and then each layer."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -68,9 +69,12 @@ def spec_in(file: OpenFile, fresh: CacheSpec) -> CacheSpec:
     return old_versions.with_stored_tiers(spec, plans)
 
 
-def restore(file: OpenFile, layers: list[Any]) -> None:
+def restore(file: OpenFile, layers: list[Any], *, devices: dict[str, str] | None = None) -> None:
+    """Each layer goes to the file's device, or to its own among `devices`."""
     entries = file.header["layers"]
     for key, entry in entries.items():
+        if devices and key in devices:
+            file = dataclasses.replace(file, device=torch.device(devices[key]))
         layer, name = layers[require_integer("A layer's index", int(key), 0, len(layers) - 1)], f"layers.{key}"
         if entry["kind"] != kind_of(layer):
             raise ValueError(f"its layer {key} is {entry['kind']}, but this config makes it {kind_of(layer)}.")
@@ -208,5 +212,5 @@ def _restore_recurrent(file: OpenFile, name: str, entry: dict[str, Any], layer: 
     for state, started in zip(range(layer.number_of_states), entry["started"], strict=True):
         for kind, update in (("conv", layer.update_conv_state), ("recurrent", layer.update_recurrent_state)):
             if (tensor := file.tensors.get(f"{name}.{kind}.{state}")) is not None:
-                update(tensor.to(file.device), state)
+                update(tensor.to(file.device, copy=True), state)
         layer.has_previous_state[state] = bool(started)

@@ -49,8 +49,7 @@ def window_of(layer: Any) -> int | None:
 def write(
     path: FilePath, spec: CacheSpec, layers: list[Any], *, weights: WeightsRecord, metadata: Mapping[str, str]
 ) -> None:
-    text_layers = [layer for index, layer in enumerate(layers) if index not in spec.image_layers]
-    _require_whole(text_layers, spec.model_shape["model_type"])
+    layer_header, tensors = layer_fields(spec, layers)
     header = {
         "options": spec.options.arguments() | {"max_cache_len": spec.max_cache_len},
         "skip_layers": spec.skipped,
@@ -61,8 +60,16 @@ def write(
         "shard": _shard(spec, layers),
         "metadata": checked_metadata(metadata),
     }
-    profile_header, tensors = ({}, {}) if spec.profile is None else fields_of(spec.profile)
+    profile_header, profile_tensors = ({}, {}) if spec.profile is None else fields_of(spec.profile)
+    FORMAT.write(path, header | profile_header | layer_header, tensors | profile_tensors)
+
+
+def layer_fields(spec: CacheSpec, layers: list[Any]) -> Fields:
+    """The tensors stay on their devices, and some are the layers' own."""
+    text_layers = [layer for index, layer in enumerate(layers) if index not in spec.image_layers]
+    _require_whole(text_layers, spec.model_shape["model_type"])
     codecs = CodecWriter()
+    tensors: dict[str, Tensor] = {}
     entries: dict[str, dict[str, Any]] = {}
     for index, layer in enumerate(layers):
         kind, parts = kind_of(layer), []
@@ -76,7 +83,7 @@ def write(
             if entry:
                 entries.setdefault(str(index), {"kind": kind}).update(entry)
                 tensors |= {f"layers.{index}.{name}": tensor for name, tensor in own_tensors.items()}
-    FORMAT.write(path, header | profile_header | {"layers": entries} | codecs.header(), tensors | codecs.tensors())
+    return {"layers": entries} | codecs.header(), tensors | codecs.tensors()
 
 
 def checked_metadata(metadata: Any) -> dict[str, str]:
@@ -121,9 +128,10 @@ def _packed_fields(layer: PackedLayer, codecs: CodecWriter) -> Fields:
         layer.unpack_cropped_page()
     if (snapshot := layer.snapshot()) is None:
         return {}, {}
-    pool = Pool(snapshot.codebook, snapshot.pages.cpu())
+    pool = Pool(snapshot.codebook, snapshot.pages)
     page_table = torch.from_numpy(snapshot.page_table)
     if snapshot.packed % PAGE and len(pool.pages):  # the slots after them may hold tokens that were cropped
+        pool = Pool(snapshot.codebook, snapshot.pages.cpu())
         erase_from(pool, page_table[:, -1].unique().long(), snapshot.packed % PAGE)
     entry = {
         "oldest": snapshot.oldest,

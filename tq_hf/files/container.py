@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 from torch import Tensor
 
 from tq_kernels.tensors import plain_tensors
@@ -53,13 +53,11 @@ class Format:
         target = Path(path).resolve()
         if not target.parent.is_dir():
             raise FileNotFoundError(f"Cannot write {path}: the folder {target.parent} does not exist.")
-        text = json.dumps(header)
         tensors = {
             name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
             for name, tensor in tensors.items()
         }
-        metadata = {"format": self.kind, "version": str(self.version), "header": text}
-        metadata["sha256"] = self.checksum(metadata, tensors)
+        metadata = self._metadata(header, tensors)
         try:
             with replacing(target) as partial:
                 save_file(tensors, partial, metadata)
@@ -67,6 +65,14 @@ class Format:
             raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from None
         except SafetensorError as error:
             raise OSError(f"Cannot write {path}: {error}") from None
+
+    def encoded(self, header: dict[str, Any], tensors: dict[str, Tensor]) -> bytes:
+        """A file's bytes. The tensors are contiguous, and on the CPU."""
+        return save(tensors, self._metadata(header, tensors))
+
+    def _metadata(self, header: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, str]:
+        metadata = {"format": self.kind, "version": str(self.version), "header": json.dumps(header)}
+        return metadata | {"sha256": self.checksum(metadata, tensors)}
 
     @contextmanager
     def reading(self, path: FilePath, device: torch.device) -> Iterator[OpenFile]:

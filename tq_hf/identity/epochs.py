@@ -13,14 +13,15 @@ class Epochs:
     def __init__(self, read_state: Callable[[], ModelState]) -> None:
         self._read_state = read_state
         self._lock = threading.Lock()
-        self.state, self._name = read_state(), secrets.token_bytes(32)
+        self.state = read_state()
+        self._name, self.is_first = self.state.digest, self.state.doubt is None  # so another process finds its files
 
     def check(self) -> bool:
         """Look at the model again, and say whether it may have changed."""
         with self._lock:
             earlier, self.state = self.state, self._read_state()
             if self.state != earlier:
-                self._name = secrets.token_bytes(32)
+                self._name, self.is_first = secrets.token_bytes(32), False
             return self.state != earlier
 
     def name_for_request(self) -> bytes:

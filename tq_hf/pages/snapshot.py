@@ -1,4 +1,4 @@
-"""A packed layer's state, taken out. Copying, moving, pickling, saving and kept prefixes all go through it."""
+"""A packed layer's state, taken out. Copying, moving, pickling, saving and keeping a prefix all go through it."""
 
 from typing import NamedTuple
 

@@ -18,18 +18,29 @@ _HARMLESS = {
 }
 # Fields under which `generate` feeds other tokens than the prompt's remainder, or returns something for each of them.
 _HARMFUL = ("prefill_chunk_size", "token_healing", "output_attentions", "output_hidden_states")
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # a processor adds them, all zero, to text without images
+POSITIONAL = ("inputs", "generation_config", "logits_processor", "stopping_criteria", "an argument by position")
 _CONFIG_FIELDS = set(vars(GenerationConfig()))
 
 
-def prompt_of(model: Any, arguments: dict[str, Any]) -> np.ndarray | None:
-    """The one prompt of a call with no embeddings, images, positions or cache of its own."""
+def tokens_in(arguments: dict[str, Any]) -> Tensor | None:
+    tokens = arguments["inputs"] if arguments.get("inputs") is not None else arguments.get("input_ids")
+    return tokens if isinstance(tokens, Tensor) and tokens.dim() == 2 and not tokens.is_floating_point() else None
+
+
+def why_not_by_tokens(model: Any, arguments: dict[str, Any]) -> str | None:
+    """None for one prompt with no embeddings, images, positions or cache of its own."""
     given = {name for name, value in arguments.items() if value is not None}
-    tokens = arguments["inputs"] if "inputs" in given else arguments.get("input_ids")
-    if given - _HARMLESS - _CONFIG_FIELDS or model.training or not isinstance(tokens, Tensor):
-        return None
-    if tokens.dim() != 2 or len(tokens) != 1 or tokens.is_floating_point():
-        return None
-    return tokens[0].cpu().numpy() if tokens.shape[1] < stable_rotary_length(model.config) else None
+    given -= {name for name in given & {*TOKEN_TYPES} if not torch.as_tensor(arguments[name]).any()}
+    if others := given - _HARMLESS - _CONFIG_FIELDS:
+        return f"the call has {', '.join(sorted(others))}"
+    if model.training:
+        return "the model is in training mode"
+    if (tokens := tokens_in(arguments)) is None or len(tokens) != 1:
+        return "the call does not have one row of tokens"
+    if tokens.shape[1] >= stable_rotary_length(model.config):
+        return "the model changes its rotary frequencies at this length"
+    return None
 
 
 def is_plain(config: Any, mode: Any, model_kwargs: dict[str, Any], prompt: np.ndarray) -> bool:
@@ -41,16 +52,19 @@ def is_plain(config: Any, mode: Any, model_kwargs: dict[str, Any], prompt: np.nd
     return is_unpadded and not any(getattr(config, field, None) for field in _HARMFUL)
 
 
-def can_continue(model: Any) -> bool:
-    """Whether several new tokens carry on from a cache. Some recurrent layers start afresh unless they get just one."""
-    if any(hasattr(module, "rope_deltas") for module in model.modules()):  # positions that outlive a call with images
-        return False
+def can_continue(model: Any, token_types: frozenset[str]) -> bool:
+    """Whether a prompt read in parts, with no token types, gives what it does whole, with these types all zero.
+
+    Some recurrent layers start afresh unless they get one token, and some models that take images look ahead.
+    """
     whole, parts = DynamicCache(config=model.config), DynamicCache(config=model.config)
-    if not any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in whole.layers):
+    is_recurrent = any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in whole.layers)
+    if not (is_recurrent or token_types or model.config.get_text_config(decoder=True) is not model.config):
         return True
     tokens = torch.arange(1, 9, device=model.device).unsqueeze(0)
+    types = dict.fromkeys(token_types, torch.zeros_like(tokens))
     with torch.no_grad():
-        expected = model(tokens, use_cache=True, **{CACHE_KEYWORD: whole}).logits[0, 4:].float()
-        for part in tokens.split(4, 1):
-            continued = model(part, use_cache=True, **{CACHE_KEYWORD: parts}).logits[0].float()
-    return bool((continued - expected).norm() <= max(1e-4, 4 * torch.finfo(model.dtype).eps) * expected.norm())
+        expected = model(tokens, use_cache=True, **types, **{CACHE_KEYWORD: whole}).logits[0].float()
+        logits = [model(part, use_cache=True, **{CACHE_KEYWORD: parts}).logits[0] for part in tokens.split(4, 1)]
+    error = (torch.cat(logits).float() - expected).norm(dim=1).max()
+    return bool(error <= max(1e-4, 4 * torch.finfo(model.dtype).eps) * expected.norm(dim=1).max())

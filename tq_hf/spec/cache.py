@@ -83,6 +83,13 @@ class CacheSpec:
     def packed_layers(self) -> list[LayerSpec]:
         return [layer for layer in self.layers if layer.kind is Kind.PACKED]
 
+    def identity(self) -> list[Any]:
+        """Plain values that differ between caches which would hold the same tokens differently."""
+        allocation = self.options.allocation
+        tiers = allocation and [[codec.segments for codec in tier] for tier in allocation.tiers]
+        widths = [layer.extra_bits for layer in self.layers], tiers, allocation and allocation.heads_by_layer
+        return [self.options.arguments(), self.skipped, self.max_cache_len, *widths]
+
     def with_layers(self, layers: Iterable[LayerSpec]) -> "CacheSpec":
         """A profile's bits are divided among them afresh."""
         spec = dataclasses.replace(self, layers=tuple(layers))

@@ -5,13 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import pipeline
+from transformers import AutoModelForImageTextToText, Gemma3Config, Lfm2Config, PaliGemmaConfig, Qwen2VLConfig, pipeline
 
-from families import tiny_family
+from families import BASE, tiny_family
 from helpers import ask, counting_reads, digit_tokenizer, llama_config, relative_error, tiny_model
 from tq_hf import enable
 from tq_hf.compat import CACHE_KEYWORD
 from tq_hf.memory import held_bytes
+
+LONG = {"max_position_embeddings": 8192}
 
 
 def tokens(count, seed=0):
@@ -33,7 +35,7 @@ def test_a_second_question_reads_little_and_is_answered_rightly(max_cache_len):
     assert relative_error(torch.stack(output.logits), torch.stack(expected.logits)) < 0.03
 
 
-@pytest.mark.parametrize(("changed", "read"), [(0, 720), (191, 720), (192, 592), (500, 336), (719, 1)])
+@pytest.mark.parametrize(("changed", "read"), [(0, 720), (127, 720), (128, 592), (500, 336), (719, 1)])
 def test_only_the_tokens_before_a_difference_are_reused(changed, read):
     model, other = tiny_model(), question(1)
     other[0, changed] = other[0, changed] % 127 + 1
@@ -46,16 +48,98 @@ def test_only_the_tokens_before_a_difference_are_reused(changed, read):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3-next"])
-def test_a_chats_next_turn_carries_on_and_layers_that_cannot_crop_take_no_other_match(family):
+def test_a_chats_next_turn_carries_on_also_if_its_template_drops_the_answer(family):
     model = tiny_family(family)
-    with enable(model, bits=8, prefix_cache=1e8) as handle:
-        _, first = ask(model, tokens(300))
+    with enable(model, bits=8, prefix_cache=1e8):
+        _, first = ask(model, tokens(400))
         first[CACHE_KEYWORD].reset()  # it is the caller's own
-        turn = torch.cat([first.sequences, tokens(30, 1)], 1)
-        read, second = ask(model, turn)
-        assert read == (31 if handle._can_continue else 334)
-        assert ask(model, torch.cat([tokens(300), tokens(9, 2)], 1))[0] == (181 if family == "llama" else 309)
-    assert relative_error(torch.stack(second.logits), torch.stack(ask(model, turn)[1].logits)) < 0.03
+        turns = [torch.cat([start, tokens(30, 1)], 1) for start in (tokens(400)[:, :-5], first.sequences)]
+        reads, outputs = zip(*(ask(model, turn) for turn in turns), strict=True)
+    assert reads == (30 if family == "llama" else 425 - 256, 31)
+    for turn, output in zip(turns, outputs, strict=True):
+        assert relative_error(torch.stack(output.logits), torch.stack(ask(model, turn)[1].logits)) < 0.03
+
+
+HYBRIDS = {
+    "lfm2": lambda: tiny_model(Lfm2Config(**BASE | LONG, layer_types=["conv", "full_attention"])),
+    "qwen3-next": lambda: tiny_family("qwen3-next", **LONG),
+    "exact window": lambda: tiny_family("gemma3", **LONG),
+    "ring": lambda: tiny_family("gemma3", sliding_window=512, **LONG),
+    "rings alone": lambda: tiny_family("ministral", sliding_window=512, **LONG),
+}
+
+
+@pytest.mark.parametrize("max_cache_len", [None, 4200])
+@pytest.mark.parametrize("kind", HYBRIDS)
+def test_a_model_that_cannot_go_back_resumes_from_a_checkpoint(tmp_path, kind, max_cache_len):
+    model, document = HYBRIDS[kind](), tokens(3500)
+    first, second = (torch.cat([document, tokens(count, count)], 1) for count in (400, 30))
+    _, expected = ask(model, second)
+    for prompt in (first, second):  # and through a folder
+        with enable(model, bits=8, prefix_folder=tmp_path, max_cache_len=max_cache_len) as handle:
+            read, output = ask(model, prompt)
+    assert read == 3530 - handle.stats.reused_tokens < 700
+    assert relative_error(torch.stack(output.logits), torch.stack(expected.logits)) < 0.03
+
+
+@pytest.mark.parametrize("options", [{}, {"skip_layers": [0]}, {"recipe": "paper"}, {"memory": "1GB"}], ids=str)
+def test_six_questions_hold_their_documents_pages_once(options):
+    model = tiny_model()
+    with enable(model, prefix_cache=1e8, **options) as handle:
+        one = ask(model, question(0, length=3000))[1][CACHE_KEYWORD].nbytes
+        for seed in range(1, 6):
+            read, output = ask(model, question(seed, length=3000))
+        tails = 4 * (191 + 4) * 2 * 2 * 2 * 64 * 4
+        assert read == 20
+        assert held_bytes(handle._reuse.kept) <= handle.stats.kept_bytes < one + tails
+        assert (handle.stats.prompt_tokens, handle.stats.reused_tokens) == (6 * 3020, 5 * 3000)
+    assert relative_error(torch.stack(output.logits), torch.stack(ask(model, question(5, length=3000))[1].logits)) < 0.5
+
+
+def vision_model(config):
+    torch.manual_seed(0)
+    return AutoModelForImageTextToText.from_config(config).eval()
+
+
+def test_text_hits_on_a_model_that_takes_images_unless_it_looks_ahead():
+    text = BASE | {"layer_types": ["full_attention"] * 2}
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= {"image_size": 16, "patch_size": 8}
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+    qwen = {
+        "text_config": BASE | {"head_dim": 16, "rope_parameters": rope},
+        "vision_config": {"depth": 1, "embed_dim": 32},
+    }
+    for model, types, read in [
+        (
+            vision_model(Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)),
+            "token_type_ids",
+            20,
+        ),
+        (vision_model(Qwen2VLConfig(**qwen)), "mm_token_type_ids", 20),
+        (vision_model(PaliGemmaConfig(text_config=BASE, vision_config=vision)), "token_type_ids", 720),
+        (tiny_family("gpt2"), "token_type_ids", 720),  # which adds an embedding for each
+    ]:
+        zeros = {types: torch.zeros_like(question(1))}
+        _, expected = ask(model, question(2), **zeros)
+        with enable(model, bits=8, prefix_cache=1e8):
+            ask(model, question(1), **zeros)
+            model.base_model.rope_deltas = torch.tensor([[-5]])  # as a call with an image leaves it
+            own_read, output = ask(model, question(2), **zeros)
+        assert own_read == read
+        assert relative_error(torch.stack(output.logits), torch.stack(expected.logits)) < 0.03
+
+
+def test_stats_say_why_a_call_missed():
+    model = tiny_model()
+    with enable(model, prefix_cache=1e8) as handle:
+        for options, cause in [
+            ({}, "nothing kept"),
+            ({"num_beams": 2}, "beams"),
+            ({"position_ids": tokens(720)}, "position_ids"),
+        ]:
+            ask(model, question(1), **options)
+            assert cause in handle.stats.latest_miss
 
 
 def test_calls_that_depend_on_more_than_their_tokens_neither_use_nor_leave_a_prefix():
@@ -87,9 +171,10 @@ def test_it_keeps_to_its_bytes_and_drops_the_least_recently_used():
         reads = []
         for document in (0, 1, 0, 2, 0, 1):
             reads.append(ask(model, question(0, document))[0])
-            assert 0 < held_bytes(handle._prefixes) <= 2.5 * size
-        assert not held_bytes(copy.deepcopy(handle._prefixes))
-    assert reads == [720, 720, 1, 720, 1, 720]
+            assert 0 < held_bytes(handle._reuse.kept) <= 2.5 * size
+        assert not held_bytes(copy.deepcopy(handle._reuse.kept))
+    assert reads[:5] == [720, 720, 1, 720, 1]
+    assert reads[5] >= 720 - 640  # its end has gone, and perhaps its last pages
     assert "generate" not in vars(model)
 
 

@@ -65,7 +65,7 @@ class SlabAllocator(_Allocator):
     def count_shareable_blocks(self, source_request_id: str, past_length: int) -> int:
         return self.final_slabs(past_length)
 
-    def _names(self, tokens: list[int], count: int, *, owner: bytes) -> Iterator[bytes]:
+    def names(self, tokens: list[int], count: int, *, owner: bytes) -> Iterator[bytes]:
         """Of the first slabs: a digest of their owner, and of all the tokens that each one depends on."""
         sinks = array("q", tokens[: max(PAGE, self.layout.sink_slots)]).tobytes()
         for number in range(min(count, self.layout.sink_slabs)):
@@ -75,36 +75,47 @@ class SlabAllocator(_Allocator):
             digest.update(array("q", tokens[page * PAGE : (page + 1) * PAGE]).tobytes())
             yield digest.digest()
 
-    def _known_slabs(self, prompt: list[int], *, owner: bytes) -> list[int]:
-        """The known slabs that the prompt starts with. Its last token and the `window` before it are read again."""
-        slabs = []
-        for name in self._names(prompt, self.final_slabs(len(prompt) - 1), owner=owner):
-            if name not in self.ledger.hash_to_block:
-                break
-            slabs.append(self.ledger.hash_to_block[name])
-        return slabs
+    def names_to_reuse(self, prompt: list[int], *, owner: bytes) -> list[bytes]:
+        """Its last token and the `window` before it are read again."""
+        return list(self.names(prompt, self.final_slabs(len(prompt) - 1), owner=owner))
 
     def note_prompt(self, request_id: str, prompt: list[int], *, owner: bytes) -> None:
         self._owners[request_id] = owner
         self.shared_ends[request_id] = max(0, self.final_slabs(len(prompt) - 1) - self.layout.sink_slabs) * PAGE
 
-    def take_prefix(self, request_id: str, prompt: list[int], *, owner: bytes) -> int:
-        """Hold the prompt's known slabs, and return how many tokens they have."""
-        slabs = self._known_slabs(prompt, owner=owner)
-        tokens = (len(slabs) - self.layout.sink_slabs) * PAGE
-        if tokens < max(PAGE, self.layout.sink_slots):
-            return 0
+    def take_known(self, request_id: str, names: list[bytes]) -> list[int]:
+        """Hold the first of these slabs, as far as they are in the pool."""
+        slabs = [
+            self.ledger.hash_to_block[name]
+            for name in itertools.takewhile(self.ledger.hash_to_block.__contains__, names)
+        ]
         for slab in slabs:
             self.ledger.acquire(slab)
         self.block_table[request_id] = slabs
-        return tokens
+        return slabs
 
-    def publish(self, request_id: str, tokens: list[int], length: int) -> None:
-        """Let later requests find this one's final slabs. One that is known already replaces its twin."""
+    def tokens_in(self, slabs: int) -> int:
+        """Of a request that starts with so many."""
+        tokens = (slabs - self.layout.sink_slabs) * PAGE
+        return tokens if tokens >= max(PAGE, self.layout.sink_slots) else 0
+
+    def give_back(self, request_id: str, *, kept: int) -> None:
+        """Its last slabs, which have no name."""
+        self.pool.free_blocks(self.index, self.block_table[request_id][kept:])
+        del self.block_table[request_id][kept:]
+
+    def publish(self, request_id: str, tokens: list[int], length: int) -> list[bytes]:
+        """Let later requests find this one's final slabs, and return their names."""
         if (owner := self._owners.get(request_id)) is None:
-            return
+            return []
+        names = list(self.names(tokens, self.final_slabs(length), owner=owner))
+        self.register(request_id, names)
+        return names
+
+    def register(self, request_id: str, names: list[bytes]) -> None:
+        """A slab that is known already replaces its twin."""
         slabs = self.block_table[request_id]
-        for place, name in enumerate(self._names(tokens, self.final_slabs(length), owner=owner)):
+        for place, name in enumerate(names):
             if slabs[place] in self.ledger.block_to_hash:
                 continue
             if (known := self.ledger.register_new_hash(slabs[place], name)) is not None:

@@ -58,12 +58,12 @@ class ServedLayer(NamedTuple):
 
 
 class Layout:
-    def __init__(self, spec: CacheSpec, shapes: list[LayerShape], dtype: torch.dtype, may_share: bool) -> None:
+    def __init__(self, spec: CacheSpec, shapes: list[LayerShape], dtype: torch.dtype, *, shares: bool) -> None:
         layers = [ServedLayer.of(own, shape) for own, shape in zip(spec.layers, shapes, strict=True)]
         self.spec, self.layers, self.dtype, self.codebooks = spec, layers, dtype, Codebooks(spec.options.seed)
         self.policy, self.sink_slots = spec.options.recipe.policy, spec.options.recipe.sinks
         self.has_slabs = any(layer.ring_pages is None for layer in layers)
-        self.shares_prefixes = may_share and all(layer.ring_pages is None for layer in layers)
+        self.shares_prefixes = shares
         by_layer = [layer.shape.token_bytes for layer in layers]
         self.uncompressed_token_bytes, self.dense_token_bytes = sum(by_layer), max(by_layer)  # all layers, and one
         self._exact_offsets, exact_end = _offsets([layer.exact_slots * layer.shape.token_bytes for layer in layers])
@@ -80,8 +80,16 @@ class Layout:
         self.slabs_a_sector = fewer if row_bytes <= 1.05 * fewer * slab_end else more
         self.slab_bytes = round_up(max(slab_end, divide_up(row_bytes, self.slabs_a_sector)), _ALIGNMENT * self._places)
         self.sector_bytes = self.slab_bytes * self.slabs_a_sector
-        sink_bytes = sum(layer.sink_slots * layer.shape.token_bytes for layer in layers)
-        self.sink_slabs = divide_up(sink_bytes, self.slab_bytes) if self.shares_prefixes else 0
+        self._sink_bytes = sum(layer.sink_slots * layer.shape.token_bytes for layer in layers)
+        self.sink_slabs = divide_up(self._sink_bytes, self.slab_bytes) if self.shares_prefixes else 0
+
+    def filled_ranges(self, place: int) -> list[slice]:
+        """Of the slab at this place among a request's. Its other bytes may be left from anyone's tokens."""
+        if place < self.sink_slabs:
+            return [slice(0, min(self.slab_bytes, self._sink_bytes - place * self.slab_bytes))]
+        return [
+            slice(start, start + own.page_bytes) for start, own in zip(self._slab_offsets, self.layers, strict=True)
+        ]
 
     def slabs_for(self, tokens: int) -> int:
         pages = page_count(self.policy.packable(tokens)) if self.has_slabs else 0

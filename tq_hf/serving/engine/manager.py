@@ -5,7 +5,7 @@ import copy
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from transformers import ContinuousBatchingConfig
 from transformers.generation.continuous_batching.cb_logits_processors import (
@@ -18,11 +18,12 @@ from transformers.generation.continuous_batching.continuous_api import (
 )
 from transformers.generation.continuous_batching.model_runner import ModelRunner
 
-from tq_kernels.format import page_count
+from tq_kernels.format import PAGE, page_count
 
 from ...identity.epochs import Epochs
 from ...identity.scopes import owner_of
 from ...identity.state import ModelState
+from ...prefixes.disk import Folder
 from ...spec.cache import CacheSpec
 from ...spec.shapes import LayerShape
 from . import rotary
@@ -31,13 +32,23 @@ from .layout import Layout
 from .pool import PackedPagedCache, longest_request
 from .sampling import RequestSampling
 from .scheduling import OWNER, scheduler_class
-from .servable import why_unbatched
+from .servable import can_share_prefixes, why_unbatched
+from .shelving import SlabShelf
 
 _CPU_POOL_BYTES = 1 << 30  # by default. The engine would take 60% of the machine's memory, and write to all of it
+_SPARE_SECTORS = 2  # that the engine adds to its buffer
 
 
 class Calibrator(Protocol):
     def __call__(self, spec: CacheSpec, state: ModelState, *, needs_basis: bool) -> Calibration: ...
+
+
+class Setup(NamedTuple):
+    spec: CacheSpec
+    calibration_for: Calibrator
+    read_state: Callable[[], ModelState]
+    folder: Folder | None
+    pool_bytes: int | None
 
 
 class _Manager(ContinuousBatchingManager):
@@ -47,23 +58,14 @@ class _Manager(ContinuousBatchingManager):
     was_sized_by_probe = _is_probing = False
     _state_of_pool: ModelState | None = None
 
-    def __init__(
-        self,
-        spec: CacheSpec,
-        calibration_for: Calibrator,
-        read_state: Callable[[], ModelState],
-        model: Any,
-        generation_config: Any,
-        batching: Any,
-        hints: Any,
-    ) -> None:
-        self.spec, self.calibration_for, self.hints = spec, calibration_for, hints
+    def __init__(self, setup: Setup, model: Any, generation_config: Any, batching: Any, hints: Any) -> None:
+        self.setup, self.spec, self.hints = setup, setup.spec, hints
         self.scheduler_class = scheduler_class(batching.scheduler_type)
         self.length_dependent = rotary.length_dependent(model)
         self.takes_little = model.device.type == "cpu" and batching.max_memory_percent is None
         super().__init__(model, generation_config, batching, hints)
         self.logit_processor.supported_keys[OWNER] = bytes
-        self.epochs, self._this_thread = Epochs(read_state), threading.local()
+        self.epochs, self._this_thread = Epochs(setup.read_state), threading.local()
         resolved = self.continuous_batching_config
         unsupported = {
             "CUDA graphs": any(resolved.cuda_graph_booleans),
@@ -147,6 +149,12 @@ class _Manager(ContinuousBatchingManager):
         """`num_blocks` keeps its cost: it stands for the memory of so many uncompressed blocks."""
         sectors, context = batching.num_sectors, longest_request(self.model.config)
         sector_cost = layout.sector_bytes + layout.bytes_beside_a_sector(page_count(context))
+        if self.setup.pool_bytes is not None:
+            if self.setup.pool_bytes < (least := (layout.sectors_for(2 * PAGE) + _SPARE_SECTORS) * sector_cost):
+                raise ValueError(
+                    f"A pool of {self.setup.pool_bytes:,} bytes holds no request. Give it {least:,} or more."
+                )
+            return self.setup.pool_bytes // sector_cost - _SPARE_SECTORS
         if sectors is None:
             return max(1, batching.num_blocks * batching.page_size * layout.uncompressed_token_bytes // sector_cost)
         if not self.was_sized_by_probe:
@@ -164,14 +172,10 @@ class _Manager(ContinuousBatchingManager):
             LayerShape(heads=keys[1], key_dim=keys[3], value_dim=values[3], itemsize=self.model.dtype.itemsize)
             for _, ((keys, _, _), (values, _, _)) in sorted(cached_tensor_meta.items())
         ]
-        # Where rotary frequencies change with the length, a page depends on more than the tokens up to its end.
-        may_share = batching.allow_block_sharing and not self.length_dependent
-        shares = Layout(self.spec, shapes, self.model.dtype, may_share=may_share).shares_prefixes
+        shares = batching.allow_block_sharing and can_share_prefixes(self.model, self.spec)
         self._state_of_pool = self.epochs.state
-        calibration = self.calibration_for(self.spec, self._state_of_pool, needs_basis=shares)
-        layout = Layout(
-            self.spec.with_extra_bits(calibration.extra_bits), shapes, self.model.dtype, may_share=may_share
-        )
+        calibration = self.setup.calibration_for(self.spec, self._state_of_pool, needs_basis=shares)
+        layout = Layout(self.spec.with_extra_bits(calibration.extra_bits), shapes, self.model.dtype, shares=shares)
         config = copy.copy(self.model.config.get_text_config())
         config._attn_implementation_internal = "tq_hf"  # for SDPA the engine would build a mask over its whole pool
         if self._is_probing:
@@ -182,6 +186,8 @@ class _Manager(ContinuousBatchingManager):
             context, batching.num_sectors = longest_request(config), self._sectors(layout, batching)
         batching.max_blocks_per_request = 0
         cache = PackedPagedCache(layout, config, batching, self.model.device, context, calibration.basis or None)
+        if self.setup.folder is not None:
+            cache.shelf = SlabShelf(self.setup.folder, cache.served, self.epochs)
         scheduler = self.scheduler_class(cache, batching.safety_margin, batching.max_requests_per_batch)
         cache.owner_of_waiting = scheduler.owner_of_waiting
         scheduler.vocabulary = self.model.get_input_embeddings().num_embeddings
@@ -204,9 +210,7 @@ class _Manager(ContinuousBatchingManager):
 
 def start_manager(
     model: Any,
-    spec: CacheSpec,
-    calibration_for: Calibrator,
-    read_state: Callable[[], ModelState],
+    setup: Setup,
     generation_config: Any = None,
     continuous_batching_config: Any = None,
     workload_hints: Any = None,
@@ -218,7 +222,7 @@ def start_manager(
         return kept
     if kept is not None:
         raise ValueError("This model keeps an uncompressed manager. Call destroy_cached_continuous_batching_manager().")
-    if (reason := why_unbatched(model, spec)) is not None:
+    if (reason := why_unbatched(model, setup.spec)) is not None:
         raise NotImplementedError(
             f"Continuous batching with a compressed cache cannot serve this model: {reason}. Use generate."
         )
@@ -227,4 +231,8 @@ def start_manager(
         generation_config.eos_token_id = -1  # the engine's word for none
     batching = continuous_batching_config or getattr(generation_config, "continuous_batching_config", None)
     batching = batching or ContinuousBatchingConfig()
-    return _Manager(spec, calibration_for, read_state, model, generation_config, batching, workload_hints)
+    if setup.folder is not None and not (batching.allow_block_sharing and can_share_prefixes(model, setup.spec)):
+        raise NotImplementedError(
+            "This batching engine shares no prefixes, so it cannot use prefix_folder. Leave that out, or use generate."
+        )
+    return _Manager(setup, model, generation_config, batching, workload_hints)

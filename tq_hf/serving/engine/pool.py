@@ -1,6 +1,7 @@
 """The engine's cache, on packed pages."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -19,6 +20,7 @@ from .basis import Basis
 from .batch import Request
 from .layers import ServedLayers
 from .layout import Layout
+from .shelving import SlabShelf
 
 _LONGEST_CONTEXT = 1 << 20  # for a model that states none
 
@@ -30,6 +32,7 @@ def longest_request(config: Any) -> int:
 class PackedPagedCache(PagedAttentionCache):
     max_single_request_tokens: int
     owner_of_waiting: Callable[[str], bytes]  # by a request's id
+    shelf: SlabShelf | None = None
     changes_of_model = 0  # in pauses
 
     def __init__(
@@ -130,16 +133,33 @@ class PackedPagedCache(PagedAttentionCache):
         return tokens
 
     def _resume(self, request_id: str, prompt_ids: list[int], *, owner: bytes) -> int:
-        tokens = self.slabs.take_prefix(request_id, prompt_ids, owner=owner)
-        if not tokens:
-            return 0
+        names = self.slabs.names_to_reuse(prompt_ids, owner=owner)
+        slabs = self.slabs.take_known(request_id, names)
+        if self.shelf is not None:
+            self._read_shelved(request_id, names, self.shelf)
+        tokens = self.slabs.tokens_in(len(slabs))
         # The row is taken now: later, the prefix's own slabs could be what keeps every sector from being free.
-        if not self.can_store_request_tokens(RequestState(request_id, [], position_offset=tokens), 0):
+        if not tokens or not self.can_store_request_tokens(RequestState(request_id, [], position_offset=tokens), 0):
             self.free_blocks(request_id)
             return 0
         (row,) = self.rows.block_table[request_id]
-        self.served.resume(row, tokens, self.slabs.block_table[request_id])
+        self.served.resume(row, tokens, slabs)
+        if self.shelf is not None:  # so that the folder knows that they are in use
+            self.shelf.write(names[: len(slabs)], slabs)
         return tokens
+
+    def _read_shelved(self, request_id: str, names: list[bytes], shelf: SlabShelf) -> None:
+        """Add the slabs that the folder has to those that the request holds."""
+        slabs = self.slabs.block_table[request_id]
+        held = len(slabs)
+        wanted = held + len(list(itertools.takewhile(shelf.has, names[held:])))
+        reach = RequestState(request_id, [], position_offset=self.slabs.tokens_in(wanted) + self.layout.policy.window)
+        if wanted == held or not self.slabs.tokens_in(wanted) or not self.can_store_request_tokens(reach, 0):
+            return
+        while held < wanted and shelf.read(names[held], slab=slabs[held], place=held):
+            held += 1
+        self.slabs.give_back(request_id, kept=held)
+        self.slabs.register(request_id, names[:held])
 
     def count_new_complete_blocks(self, state: Any, request_len: int) -> dict[str, int]:
         before, after = (self.slabs.final_slabs(state.current_len() + more) for more in (0, request_len))
@@ -152,7 +172,9 @@ class PackedPagedCache(PagedAttentionCache):
         (row,), slabs = self.rows.block_table[state.request_id], self.slabs.block_table[state.request_id]
         if slabs[0] not in self.slabs.ledger.block_to_hash:
             self.served.save_sinks(row, slabs)
-        self.slabs.publish(state.request_id, state.initial_tokens + state.generated_tokens, state.current_len())
+        names = self.slabs.publish(state.request_id, state.initial_tokens + state.generated_tokens, state.current_len())
+        if self.shelf is not None and names:
+            self.shelf.write(names, slabs)
 
     def perform_cache_copy(self, copy_src_and_dst: dict[str, tuple[list[int], list[int]]]) -> None:
         """For several return sequences: the engine copies what is in its buffer, and this the rest of each row."""

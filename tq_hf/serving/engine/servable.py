@@ -12,6 +12,7 @@ from ...attention.stand_ins import stand_ins
 from ...running import evaluating
 from ...spec.cache import CacheSpec
 from ...spec.layers import Kind
+from . import rotary
 from .batch import Request, attend_to_exact
 
 _TOKENS = 3  # of each of the probe's two requests
@@ -98,3 +99,9 @@ def why_unbatched(model: Any, spec: CacheSpec) -> str | None:
     if len({parameter.device for parameter in model.parameters()}) > 1:
         return "it is spread over several devices"
     return _why_a_forward_fails(model, len(spec.layers))
+
+
+def can_share_prefixes(model: Any, spec: CacheSpec) -> bool:
+    """Not with rings, nor where rotary frequencies change with the length: a page then depends on later tokens too."""
+    has_rings = any(layer.kind is Kind.WINDOW or layer.history is not None for layer in spec.layers)
+    return not has_rings and not rotary.length_dependent(model)
