@@ -17,6 +17,8 @@ from .compat import CACHE_KEYWORD, SUPPORTS_BATCHING, cropped_length
 from .files.replacing import replacing
 from .identity.checkpoints import file_digest, folder_digest
 from .memory import held_bytes, tensors
+from .prefixes.disk import Folder
+from .prefixes.kept import Found, KeptPrefixes
 from .profiles.passages import built_in_texts
 from .profiles.profile import head_shares
 from .running import prefill_progress
@@ -62,6 +64,10 @@ __all__ = [  # noqa: RUF022 (grouped by use)
     # `tq-eval profile`.
     "built_in_texts",
     "head_shares",
+    # Timing a look-up alone.
+    "Folder",
+    "Found",
+    "KeptPrefixes",
     # Timing a kernel alone.
     "operations",
     "Attention",

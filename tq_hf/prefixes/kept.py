@@ -67,7 +67,8 @@ class KeptPrefixes:
             own_pages = pages[: end.pages] if is_same_family else self._first_pages(names, end.family, end.pages)
             rest = self._get(name) if len(own_pages) == end.pages else None
             if rest is not None and _restores(pieces.joined(own_pages, rest), cache):
-                cache.crop(usable - length)
+                if usable < length:
+                    cache.crop(usable - length)
                 if not layers.can_go_back(cache):
                     self._note_use(names.label(length // PAGE), {name: rest})
                 return Found(usable, end.family if end.pages else None, name if usable == length else None)

@@ -20,12 +20,12 @@ _BATCH_TOKENS = 1024
 
 
 @contextlib.contextmanager
-def engine(network: Any, bits: float | None, tokens: int, shares: bool = False) -> Iterator[Any]:
+def engine(network: Any, bits: float | None, tokens: int, shares: bool = False, **options: Any) -> Iterator[Any]:
     """With the memory that the stock engine needs for so many tokens."""
     batching = transformers.ContinuousBatchingConfig(
         num_blocks=-(-tokens // _BLOCK), max_batch_tokens=_BATCH_TOKENS, allow_block_sharing=shares, safety_margin=0.0
     )
-    with enable(network, bits=bits) if bits else contextlib.nullcontext():
+    with enable(network, bits=bits, **options) if bits else contextlib.nullcontext():
         manager = network.init_continuous_batching(GenerationConfig(do_sample=False, eos_token_id=-1), batching)
         manager.warmup()
     try:

@@ -13,7 +13,7 @@ from ..running.methods import FULL, make_cache
 
 BITS = (4, 3.5, 2.5)
 KV_HEADS = 8
-BASELINES = DYNAMIC, DENSE, STATIC, STOCK = "DynamicCache", "best dense", "StaticCache", "stock engine"
+BASELINES = DYNAMIC, DENSE, STATIC, STOCK, COLD = "DynamicCache", "best dense", "StaticCache", "stock engine", "cold"
 Size = tuple[int, int]  # batch and tokens
 
 
@@ -78,6 +78,7 @@ class Workload:
     ungrouped_size: Size = (1, 4096)
     turn_size: tuple[int, int] = (8192, 256)  # tokens before a later turn, and in it
     document_tokens: int = 4000
+    kept_prefixes: int = 10_000
     later_turns: int = 12  # enough for their questions to start everywhere in a page
     rotated_bytes: int = 1 << 28  # twice the largest cache on a chip
     compiled_batches: tuple[int, ...] = ()  # the largest that fits is timed
@@ -104,6 +105,7 @@ def workload(device: torch.device, quick: bool) -> Workload:
             ungrouped_size=(1, 200),
             turn_size=(400, 64),
             document_tokens=300,
+            kept_prefixes=20,
             later_turns=2,
             rotated_bytes=1 << 22,
             compiled_batches=(2,),

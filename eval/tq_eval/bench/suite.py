@@ -15,7 +15,7 @@ from tq_hf.internals import SUPPORTS_BATCHING, select_backend
 from ..report.table import aligned
 from ..running.models import default_device
 from ..running.runs import environment
-from . import generating, layer, model, prefixes, search, serving
+from . import generating, layer, model, prefixes, restarts, search, serving
 from .meters import Result, bandwidth_ceiling
 from .plot import bar_chart
 from .shapes import BASELINES, Workload, workload
@@ -45,6 +45,9 @@ def _cases(work: Workload, device: torch.device, part: str, network: Callable[[]
     elif part == "prefixes" and SUPPORTS_BATCHING:
         yield prefixes.first_tokens(work, network())
         yield prefixes.resident_documents(work, device)
+    elif part == "restarts":
+        yield restarts.first_tokens(work, network())
+        yield restarts.look_up(work)
     else:
         print(f"\nThe {part} part is left out: it needs {'a GPU' if part == 'compiled' else 'transformers 5.27'}.")
 

@@ -121,10 +121,10 @@ def test_a_released_folder_is_still_found(tmp_path):
     kept = KeptPrefixes(0, Folder(shutil.copytree(FIXTURES / "prefixes-v1", tmp_path / "copy")))
     keys, values = waves(2, 1, 1, 270, 16)
     for prompt, known in ((np.arange(300), 270), (np.arange(300).clip(max=200), 128)):
-        cache = TurboQuantCache(llama_config(16, heads=1), window=8)
+        cache = TurboQuantCache(llama_config(16, heads=1), bits=8, window=8)
         assert kept.start_from(prompt, b"owner", cache).tokens == known
-        assert 0 < relative_error(cache.layers[0].keys, keys[:, :, :known]) < 0.15
-        assert 0 < relative_error(cache.layers[0].values, values[:, :, :known]) < 0.15
+        assert 0 < relative_error(cache.layers[0].keys, keys[:, :, :known]) < 0.03
+        assert 0 < relative_error(cache.layers[0].values, values[:, :, :known]) < 0.03
 
 
 @pytest.mark.skipif(not SUPPORTS_BATCHING, reason="it needs the newer engine")

@@ -50,12 +50,12 @@ def test_only_the_tokens_before_a_difference_are_reused(changed, read):
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3-next"])
 def test_a_chats_next_turn_carries_on_also_if_its_template_drops_the_answer(family):
     model = tiny_family(family)
-    with enable(model, bits=8, prefix_cache=1e8):
+    with enable(model, bits=8, prefix_cache=1e8) as handle:
         _, first = ask(model, tokens(400))
         first[CACHE_KEYWORD].reset()  # it is the caller's own
-        turns = [torch.cat([start, tokens(30, 1)], 1) for start in (tokens(400)[:, :-5], first.sequences)]
+        turns = [torch.cat([start, tokens(30, 2)], 1) for start in (tokens(400)[:, :-5], first.sequences)]
         reads, outputs = zip(*(ask(model, turn) for turn in turns), strict=True)
-    assert reads == (30 if family == "llama" else 425 - 256, 31)
+    assert (handle.stats.reused_tokens, reads[1]) == ((395 if family == "llama" else 256) + 403, 31)
     for turn, output in zip(turns, outputs, strict=True):
         assert relative_error(torch.stack(output.logits), torch.stack(ask(model, turn)[1].logits)) < 0.03
 
@@ -76,9 +76,10 @@ def test_a_model_that_cannot_go_back_resumes_from_a_checkpoint(tmp_path, kind, m
     first, second = (torch.cat([document, tokens(count, count)], 1) for count in (400, 30))
     _, expected = ask(model, second)
     for prompt in (first, second):  # and through a folder
-        with enable(model, bits=8, prefix_folder=tmp_path, max_cache_len=max_cache_len) as handle:
-            read, output = ask(model, prompt)
-    assert read == 3530 - handle.stats.reused_tokens < 700
+        handle = enable(model, bits=8, prefix_folder=tmp_path, max_cache_len=max_cache_len)
+        with handle, counting_reads(model) as reads:
+            _, output = ask(model, prompt)
+    assert 3530 - handle.stats.reused_tokens <= sum(reads) < 700
     assert relative_error(torch.stack(output.logits), torch.stack(expected.logits)) < 0.03
 
 
@@ -122,11 +123,11 @@ def test_text_hits_on_a_model_that_takes_images_unless_it_looks_ahead():
     ]:
         zeros = {types: torch.zeros_like(question(1))}
         _, expected = ask(model, question(2), **zeros)
-        with enable(model, bits=8, prefix_cache=1e8):
+        with enable(model, bits=8, prefix_cache=1e8) as handle:
             ask(model, question(1), **zeros)
             model.base_model.rope_deltas = torch.tensor([[-5]])  # as a call with an image leaves it
-            own_read, output = ask(model, question(2), **zeros)
-        assert own_read == read
+            _, output = ask(model, question(2), **zeros)
+        assert 720 - handle.stats.reused_tokens == read
         assert relative_error(torch.stack(output.logits), torch.stack(expected.logits)) < 0.03
 
 
