@@ -19,12 +19,13 @@ from .hooks import is_trusted, why_globally_hooked, why_hooked
 
 _PLAIN = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device, enum.Enum)
 _DEEPEST = 6  # levels of containers
-# Attributes that say where the model came from, or that `generate` keeps on it.
+# Attributes that say where the model came from, or that `generate` and `enable` keep on it.
 _UNRELATED = {
     *vars(Module()),
     *("name_or_path", "_name_or_path", "_commit_hash", "transformers_version", "warnings_issued", "forward"),
     *("generation_config", "_cache", "_compiled_call", "_last_compile_config", "_cached_continuous_batching_manager"),
     *("_output_capturing_hooks_installed", "_hf_hook", "_old_forward", "rope_deltas"),
+    *("generate", "_prepare_cache_for_generation", "init_continuous_batching"),
 }
 _local_functions: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
