@@ -160,7 +160,7 @@ def test_an_engine_that_shares_nothing_refuses_a_folder(tmp_path):
 
 
 WORKER = """
-import random, sys, torch
+import os, random, sys, torch
 from helpers import ask, relative_error, tiny_model
 from tq_hf import enable
 
@@ -171,7 +171,7 @@ enable(model, bits=8, prefix_folder=sys.argv[1], prefix_folder_size="2MB")
 while True:
     number = chance.randrange(6)
     read, output = ask(model, prompts[number])
-    print(read, relative_error(output.logits[0], expected[number]) < 0.05, flush=True)
+    os.write(1, f"{read} {relative_error(output.logits[0], expected[number]) < 0.05}\\n".encode())
 """
 
 
