@@ -4,14 +4,14 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save, save_file
+from safetensors.torch import load, save, save_file
 from torch import Tensor
 
 from tq_kernels.tensors import plain_tensors
@@ -20,6 +20,7 @@ from ..checks import require_integer
 from .replacing import replacing
 
 FilePath = str | os.PathLike[str]
+_MALFORMED = (KeyError, IndexError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -80,22 +81,36 @@ class Format:
             raise FileNotFoundError(f"Cannot load {path}: there is no such file.")
         try:
             with plain_tensors(device), safe_open(path, "pt") as file:
-                metadata = file.metadata() or {}
-                if metadata.get("format") != self.kind:
-                    raise ValueError(f"it is not a {self.kind} file.")
-                version = require_integer("Its format version", int(metadata["version"]), 1)
-                if version > self.version:
-                    raise ValueError(f"its format version is {version}, newer than {self.version}. Upgrade tq-hf.")
+                version = self._version(metadata := file.metadata() or {})
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-                if self.checksum(metadata, tensors) != metadata["sha256"]:
-                    raise ValueError("its contents do not match its checksum, so it is damaged.")
-                yield OpenFile(version, json.loads(metadata["header"]), tensors, device)
+                yield OpenFile(version, self._checked_header(metadata, tensors), tensors, device)
         except SafetensorError as error:
             raise ValueError(f"Cannot load {path}: it is truncated or not a safetensors file ({error}).") from None
-        except (KeyError, IndexError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        except _MALFORMED as error:
             raise ValueError(f"Cannot load {path}: a field is missing or malformed ({error}).") from None
         except ValueError as error:
             raise ValueError(f"Cannot load {path}: {error}") from None
+
+    def decoded(self, data: bytes) -> OpenFile | None:
+        """For a file that may vanish or be replaced, and so cannot be mapped. None if anything is wrong with it."""
+        with suppress(SafetensorError, ValueError, *_MALFORMED):
+            metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
+            version, tensors = self._version(metadata), load(data)
+            return OpenFile(version, self._checked_header(metadata, tensors), tensors, torch.device("cpu"))
+        return None
+
+    def _version(self, metadata: dict[str, str]) -> int:
+        if metadata.get("format") != self.kind:
+            raise ValueError(f"it is not a {self.kind} file.")
+        version = require_integer("Its format version", int(metadata["version"]), 1)
+        if version > self.version:
+            raise ValueError(f"its format version is {version}, newer than {self.version}. Upgrade tq-hf.")
+        return version
+
+    def _checked_header(self, metadata: dict[str, str], tensors: dict[str, Tensor]) -> dict[str, Any]:
+        if self.checksum(metadata, tensors) != metadata["sha256"]:
+            raise ValueError("its contents do not match its checksum, so it is damaged.")
+        return json.loads(metadata["header"])
 
     def checksum(self, metadata: dict[str, str], tensors: dict[str, Tensor]) -> str:
         names, described = sorted(tensors), metadata["header"]

@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-import torch
 from filelock import FileLock
 
 from ..files.container import FilePath, Format
@@ -47,11 +46,11 @@ class Folder:
     def get(self, name: str) -> Piece | None:
         if (piece := self._unwritten.get(name)) is not None or name not in self:
             return piece
-        with contextlib.suppress(OSError, ValueError), FORMAT.reading(self._file(name), torch.device("cpu")) as file:
-            if file.header["name"] == name:
-                return Piece(file.header["piece"], file.tensors).copied()
-        with contextlib.suppress(OSError):  # so that it is written again
-            os.unlink(self._file(name))
+        with contextlib.suppress(OSError):
+            file = FORMAT.decoded(Path(self._file(name)).read_bytes())
+            if file is not None and file.header.get("name") == name:
+                return Piece(file.header["piece"], file.tensors)
+            os.unlink(self._file(name))  # so that it is written again
         return None
 
     def keep(self, used: Iterable[str], new: Mapping[str, Piece], discarded: Iterable[str] = ()) -> None:

@@ -118,7 +118,7 @@ def test_text_hits_on_a_model_that_takes_images_unless_it_looks_ahead():
             20,
         ),
         (vision_model(Qwen2VLConfig(**qwen)), "mm_token_type_ids", 20),
-        (vision_model(PaliGemmaConfig(text_config=BASE, vision_config=vision)), "token_type_ids", 720),
+        (vision_model(PaliGemmaConfig(text_config=dict(BASE), vision_config=dict(vision))), "token_type_ids", 720),
         (tiny_family("gpt2"), "token_type_ids", 720),  # which adds an embedding for each
     ]:
         zeros = {types: torch.zeros_like(question(1))}
