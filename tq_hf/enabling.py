@@ -152,6 +152,9 @@ class Enabled:
             self._model.config.get_text_config(decoder=True)._attn_implementation = self._own_attention
         if getattr(getattr(self._model, "_cached_continuous_batching_manager", None), "is_compressed", False):
             self._model.destroy_cached_continuous_batching_manager()
+        self._flush()
+
+    def _flush(self) -> None:
         if self._folder is not None:
             self._folder.flush()
 

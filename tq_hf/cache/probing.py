@@ -48,6 +48,10 @@ def extra_bits_of(model: Any) -> dict[int, int] | None:
     return _known[model][1]
 
 
+def note_extra_bits(model: Any, extra_bits: dict[int, int]) -> None:
+    _known[model] = WeightsRecord.sampled(model).digest(), extra_bits
+
+
 def _measured_extra_bits(model: Any) -> dict[int, int] | None:
     template = LayerSpec(0, Kind.OTHER, Options.checked(bits=8, window=0), extra_bits=0, backend="torch")
     specs = [spec for spec in layer_specs(model.config, template) if spec.kind is Kind.PACKED]

@@ -81,13 +81,13 @@ class _Manager(ContinuousBatchingManager):
         """The model keeps SDPA, which the stand-ins hand to the kernels."""
 
     def sample_by_request(self) -> None:
-        """Before it starts. Requests then sample unless they ask for a top-k of 1."""
+        """Before it starts. Each request then brings its own `sampler`."""
         replaced = tuple(CLASSIC_TO_CB_PROCESSORS_MAP.values())
         kept = [own for own in self.logit_processor.logits_processor if not isinstance(own, replaced)]
-        self.logit_processor = ContinuousBatchingLogitsProcessorList([RequestSampling(), *kept])
+        self.logit_processor = ContinuousBatchingLogitsProcessorList([*kept, RequestSampling()])
         self.logit_processor.tensors_required = 1
         self.logit_processor.supported_keys[OWNER] = bytes
-        self.generation_config.do_sample = True
+        self.generation_config.do_sample = False
 
     def add_request(self, *args: Any, prefix_scope: str = "", **kwargs: Any) -> Any:
         if not getattr(self._this_thread, "has_checked", False):

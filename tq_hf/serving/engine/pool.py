@@ -33,6 +33,7 @@ class PackedPagedCache(PagedAttentionCache):
     max_single_request_tokens: int
     owner_of_waiting: Callable[[str], bytes]  # by a request's id
     shelf: SlabShelf | None = None
+    note_reuse: Callable[[str, int], None] | None = None  # is told a request's id, and how many tokens it found
     changes_of_model = 0  # in pauses
 
     def __init__(
@@ -130,6 +131,8 @@ class PackedPagedCache(PagedAttentionCache):
         owner = b"%d %b" % (self.changes_of_model, self.owner_of_waiting(request_id))
         tokens = self._resume(request_id, prompt_ids, owner=owner)
         self.slabs.note_prompt(request_id, prompt_ids, owner=owner)
+        if self.note_reuse is not None:
+            self.note_reuse(request_id, tokens)
         return tokens
 
     def _resume(self, request_id: str, prompt_ids: list[int], *, owner: bytes) -> int:

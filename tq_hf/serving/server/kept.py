@@ -8,8 +8,9 @@ from typing import Any
 
 from huggingface_hub import cached_assets_path
 
+from ...cache.probing import note_extra_bits
 from ...files.container import Format
-from ...identity.state import ModelState
+from ...identity.state import ModelState, state_of
 from ...profiles.automatic import automatic_profile
 from ...profiles.profile import Profile
 from ...spec.cache import CacheSpec
@@ -24,6 +25,14 @@ def kept_profile(model: Any, tokenizer: Any) -> Profile | None:
     except ValueError as error:
         logging.getLogger("tq_hf").warning(f"tq-hf: serving without a profile. {error}")
         return None
+
+
+def with_kept_widths(model: Any, spec: CacheSpec) -> CacheSpec:
+    """From now on, the model need not be run to know them."""
+    extra_bits = kept_calibration(model, spec, state_of(model), needs_basis=False).extra_bits
+    if spec.options.may_widen:
+        note_extra_bits(model, extra_bits)
+    return spec.with_extra_bits(extra_bits)
 
 
 def kept_calibration(model: Any, spec: CacheSpec, state: ModelState, *, needs_basis: bool) -> Calibration:

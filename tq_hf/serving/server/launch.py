@@ -1,35 +1,25 @@
-"""Starting transformers' server with our loader and our handlers."""
+"""Starting transformers' server with our loader and our application."""
 
 import logging
 from typing import Any
 
 import typer
-from transformers import ContinuousBatchingConfig
+import uvicorn
 from transformers.cli.serve import Serve
-from transformers.cli.serving import chat_completion, completion, model_manager, response, server, utils
+from transformers.cli.serving.model_manager import ModelManager
+from transformers.cli.serving.utils import GenerationState, freeze_garbage_collector, set_serve_log_level
+from typing_extensions import override
 
 from ...cache.cache import TurboQuantCache
+from ...prefixes.disk import Folder
 from ...spec.model import context_length
-from . import handlers
-from .clients import NotingClients
-from .loader import CompressingLoader, configs_served_in_turn
-
-_build_server = server.build_server
+from ..api.app import build_app
+from .loader import CompressingLoader
+from .settings import Settings
 
 
-def _build_our_server(*arguments: Any, **options: Any) -> Any:
-    app = _build_server(*arguments, **options)
-    handlers.refuse_as_openai_does(app)
-    app.add_middleware(NotingClients)
-    return app
-
-
-class _State(utils.GenerationState):
-    def use_continuous_batching(self, config: Any, processor: Any) -> bool:
-        """Only the model's process knows, and the handlers ask it."""
-        is_in_turn = any(config is own for own in configs_served_in_turn)
-        return not is_in_turn and super().use_continuous_batching(config, processor)
-
+class _State(GenerationState):
+    @override
     def context_length(self, config: Any) -> int | None:
         """The stock server overlooks rotary scaling."""
         context = context_length(config)
@@ -39,21 +29,33 @@ class _State(utils.GenerationState):
 
 
 class _Server(Serve):
+    """The stock server is never told to batch. It would choose flash attention on a Mac, which we cannot fuse."""
+
     # Set by `serve`, as the constructor's signature is the command line.
-    options: dict[str, Any]
-    batches: bool
-    shares_prefixes: bool
+    settings: Settings
+    keys: list[str]
 
-    def run(self, *args: Any, **kwargs: Any) -> None:
-        """In each process that takes requests. `Serve.run` looks these names up when it is called."""
+    @override
+    def run(self, socket: Any = None, engine_connection: Any = None) -> None:
+        """In each process that takes requests."""
         self._compress()
-        chat_completion.ChatCompletionHandler = handlers.Chat
-        completion.CompletionHandler = handlers.Completion
-        response.ResponseHandler = handlers.Response
-        model_manager.EngineClient = handlers.Engine
-        server.build_server = _build_our_server
-        super().run(*args, **kwargs)
+        set_serve_log_level(self.log_level, self.enable_log_requests)
+        models = ModelManager(
+            self.loader, self.generation_state, force_model=self.force_model, engine_connection=engine_connection
+        )
 
+        async def stop_if_the_model_has() -> None:
+            server.should_exit = server.should_exit or models.is_dead
+
+        app = build_app(self, models, keys=self.keys)
+        address = {"host": self.host, "port": self.port}
+        server = uvicorn.Server(uvicorn.Config(app, **address, callback_notify=stop_if_the_model_has, timeout_notify=5))
+        freeze_garbage_collector()
+        server.run(sockets=None if socket is None else [socket])
+        if models.is_dead:
+            raise RuntimeError("the model's process has stopped; see the error above.")
+
+    @override
     def run_api_servers(self, count: int) -> None:
         self._compress()
         super().run_api_servers(count)
@@ -64,29 +66,28 @@ class _Server(Serve):
             return
         if self.force_model is None:
             raise ValueError("name a model: a Hub name or a folder.")
+        self.keys = list(self.keys)  # on the instance, which other API servers are copies of
         self.generation_state.__class__ = _State
-        # Given this flag itself, the stock server would choose flash attention on a Mac, which we cannot fuse.
-        self.generation_state._continuous_batching = self.batches
-        self.generation_state.cb_config = self.generation_state.cb_config or ContinuousBatchingConfig()
-        self.generation_state.cb_config.allow_block_sharing = self.shares_prefixes
-        config, _ = loader.load_config(self.force_model)
-        if not config.is_encoder_decoder:  # bad options fail before the weights are loaded
-            profile = self.options.get("profile")
-            if profile == "auto" and (self.options.get("key_bits") or self.options.get("value_bits")):
-                raise ValueError(
-                    "a profile divides --bits among heads and sides. Leave out --key-bits and --value-bits."
-                )
-            options: dict[str, Any] = self.options | {"profile": None if profile == "auto" else profile}
-            TurboQuantCache(config, **options)
-        self.generation_state.context_length(config)
+        self._require_sound_settings(loader.load_config(self.force_model)[0])
         logging.getLogger("tq_hf").warning("tq-hf: starting the model's own process, which then loads the weights.")
-        self.loader = CompressingLoader(
-            loader, self.options, batches=self.batches, shares_prefixes=self.shares_prefixes
-        )
+        self.loader = CompressingLoader(loader, self.settings, self.generation_state)
+
+    def _require_sound_settings(self, config: Any) -> None:
+        """Before the weights are loaded."""
+        options, batching = self.settings.options, self.generation_state.cb_config
+        if options["profile"] == "auto" and (options["key_bits"] or options["value_bits"]):
+            raise ValueError("a profile divides --bits among heads and sides. Leave out --key-bits and --value-bits.")
+        if not config.is_encoder_decoder:
+            TurboQuantCache(config, **options | ({"profile": None} if options["profile"] == "auto" else {}))
+        if self.settings.cache_bytes and batching and (batching.num_blocks or batching.max_memory_percent):
+            raise ValueError("--cache-memory sizes the pool. Leave out --cb-num-blocks and --cb-max-memory-percent.")
+        if self.settings.prefix_folder is not None:
+            Folder(self.settings.prefix_folder)
+        self.generation_state.context_length(config)
 
 
-def serve(arguments: list[str], options: dict[str, Any], *, batches: bool, shares_prefixes: bool) -> None:
-    _Server.options, _Server.batches, _Server.shares_prefixes = options, batches, shares_prefixes
+def serve(arguments: list[str], settings: Settings, *, keys: list[str]) -> None:
+    _Server.settings, _Server.keys = settings, keys
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     app.command()(_Server)
     app(arguments, prog_name="tq-serve", standalone_mode=False)

@@ -1,34 +1,36 @@
-"""What runs in the model's own process."""
+"""Loading and enabling the model, in its own process."""
 
 import functools
 import logging
-import weakref
+import os
+import signal
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from transformers import ContinuousBatchingConfig
 from transformers.cli.serving import model_manager
 from transformers.cli.serving.model_manager import ModelLoader
-from transformers.cli.serving.utils import CBGenerateRunner, Modality
+from transformers.cli.serving.utils import Modality
 
 from ...cache.describe import savings
-from ...enabling import enable, require_compressible
-from ...identity.scopes import current_scope
+from ...enabling import Enabled, enable, require_compressible
 from ...spec.cache import CacheSpec
-from ..engine.servable import why_unbatched
-from .kept import kept_calibration, kept_profile
+from ..engine.servable import can_share_prefixes, why_unbatched
+from .kept import kept_calibration, kept_profile, with_kept_widths
 from .placement import place
+from .runners import Batched, InTurn
+from .settings import Settings
 
-_PREFIX_CACHE_BYTES = 1 << 30  # for requests that are served in turn
+_PREFIX_CACHE_BYTES = 1 << 30  # by default, for requests that are served in turn
 _log = logging.getLogger("tq_hf")
-_managers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by model
-configs_served_in_turn: list[Any] = []
 
 
 class CompressingLoader:
     """transformers' loader, whose models are enabled. It is pickled into the process that runs the model."""
 
-    def __init__(self, loader: Any, options: dict[str, Any], *, batches: bool, shares_prefixes: bool) -> None:
-        self.loader, self.options, self.batches, self.shares_prefixes = loader, options, batches, shares_prefixes
+    def __init__(self, loader: Any, settings: Settings, generation_state: Any) -> None:
+        self.loader, self.settings, self.generation_state = loader, settings, generation_state
 
     def __getattr__(self, name: str) -> Any:
         if name == "loader":  # while it is being unpickled
@@ -44,73 +46,66 @@ class CompressingLoader:
         model, processor = self.loader.load_model_and_processor(model_id, **options)
         devices = sorted({str(parameter.device) for parameter in model.parameters()})
         _log.info(f"tq-hf: the model is on {' and '.join(devices)}, in {model.dtype}.")
+        model_manager.GenerateRunner = self._runner_for(model, processor)  # it is looked up once the model has loaded
+        return model, processor
+
+    def _runner_for(self, model: Any, processor: Any) -> Callable[..., Any]:
+        in_turn = functools.partial(InTurn, compiles=self.generation_state._compile)
         try:
             require_compressible(model)
         except (TypeError, ValueError) as error:
+            if self.settings.prefix_folder is not None:
+                raise ValueError(f"--prefix-folder needs a compressed cache. {error}") from None
             _log.warning(f"tq-hf: requests are served in turn, and nothing is compressed. {error}")
-            _serve_in_turn(model)
-        else:
-            self._compress(model, processor)
-        return model, processor
-
-    def _compress(self, model: Any, processor: Any) -> None:
-        options = dict(self.options)
+            return functools.partial(in_turn, cache_use=lambda: 0.0)
+        options = dict(self.settings.options)
         if options.get("profile") == "auto":
             options["profile"] = kept_profile(model, getattr(processor, "tokenizer", processor))
-        spec = CacheSpec.of(model.config, **options)
+        spec = with_kept_widths(model, CacheSpec.of(model.config, **options))
         for line in savings(spec, model.config):
             _log.info(f"tq-hf: {line}")
         with enable(model, **options):
             reason = self._why_in_turn(model, processor, spec)
         if reason is None:
-            handle = enable(model, **options)
-            handle._promise_no_change()
-            handle._calibrator = functools.partial(kept_calibration, model)
-            _batch_for_clients(model)
-        else:
-            _log.warning(f"tq-hf: requests are served in turn, each with a compressed cache, since {reason}.")
-            prefix_cache = _PREFIX_CACHE_BYTES if self.shares_prefixes else None
-            enable(model, **options, prefix_cache=prefix_cache)._promise_no_change()
-            _serve_in_turn(model)
+            return self._batched(model, self._enabled(model, options))
+        _log.warning(f"tq-hf: requests are served in turn, each with a compressed cache, since {reason}.")
+        most_bytes = self.settings.cache_bytes or _PREFIX_CACHE_BYTES
+        handle = self._enabled(model, options | {"prefix_cache": most_bytes if self.settings.shares_prefixes else None})
+        return functools.partial(in_turn, cache_use=lambda: handle.stats.kept_bytes / most_bytes)
 
     def _why_in_turn(self, model: Any, processor: Any, spec: CacheSpec) -> str | None:
-        if not self.batches:
+        if not self.settings.batches:
             return "continuous batching is turned off"
         if ModelLoader.get_model_modality(model.config, processor) != Modality.LLM:
             return "transformers batches only models that take text alone"
+        if self.settings.prefix_folder is not None and not can_share_prefixes(model, spec):
+            return "this model's prefixes can reach --prefix-folder in no other way"
         reason = why_unbatched(model, spec)
         return reason and f"this model cannot be batched: {reason}"
 
+    def _enabled(self, model: Any, options: dict[str, Any]) -> Enabled:
+        settings = self.settings
+        folder = {"prefix_folder": settings.prefix_folder, "prefix_folder_size": settings.prefix_folder_size}
+        handle = enable(model, **options, **folder)  # type: ignore[arg-type]
+        handle._promise_no_change()
 
-def _serve_in_turn(model: Any) -> None:
-    configs_served_in_turn.append(model.config)
-    generate = model.generate
+        def stop(*signalled: Any) -> None:
+            handle._flush()
+            os._exit(0)
 
-    def generate_in_scope(*, prefix_scope: str, **options: Any) -> Any:
-        current_scope.set(prefix_scope)
-        return generate(**options)
+        signal.signal(signal.SIGTERM, stop)
+        return handle
 
-    model.generate = generate_in_scope
+    def _batched(self, model: Any, handle: Enabled) -> Callable[..., Batched]:
+        handle._calibrator, handle._pool_bytes = functools.partial(kept_calibration, model), self.settings.cache_bytes
+        start_manager = model.init_continuous_batching
 
+        def start_for_clients(**options: Any) -> Any:
+            manager = start_manager(**options)
+            manager.sample_by_request()
+            return manager
 
-class _ScopedRunner(CBGenerateRunner):
-    def _build_continuous_batching_kwargs(self, generation_kwargs: dict[str, Any]) -> dict[str, Any]:
-        scope = {"prefix_scope": generation_kwargs["prefix_scope"]}
-        return super()._build_continuous_batching_kwargs(generation_kwargs) | scope
-
-
-def _batch_for_clients(model: Any) -> None:
-    model_manager.CBGenerateRunner = _ScopedRunner  # looked up once the model has loaded
-    start_manager = model.init_continuous_batching
-
-    def start_for_clients(**options: Any) -> Any:
-        _managers[model] = start_manager(**options)
-        _managers[model].sample_by_request()
-        return _managers[model]
-
-    model.init_continuous_batching = start_for_clients
-
-
-def pool_limit(model: Any, processor: Any) -> int | None:
-    """In tokens, prompt and answer. None if requests are served in turn."""
-    return int(_managers[model].batch_processor.cache.max_single_request_tokens) if model in _managers else None
+        model.init_continuous_batching = start_for_clients
+        batching = self.generation_state.cb_config or ContinuousBatchingConfig()
+        batching.allow_block_sharing = self.settings.shares_prefixes
+        return functools.partial(Batched, batching=batching, context=self.generation_state.context_length(model.config))

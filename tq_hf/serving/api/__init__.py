@@ -1,0 +1,1 @@
+"""OpenAI's API: from a request's body to a job for the model, and from its tokens to a reply."""

@@ -1,0 +1,114 @@
+"""Each request's own choice of tokens, batched or in turn.
+
+Scores get Gumbel noise, so that the highest of them is a sample. Whoever runs the model then only takes the highest.
+"""
+
+import collections
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from tq_kernels.tensors import sent_to
+
+_COLDEST = 1e-5  # below this, dividing by the temperature could overflow, and the choice is greedy anyway
+
+
+class Spread(NamedTuple):
+    """Requests with the same one are filtered together."""
+
+    temperature: float = 0.0
+    top_k: int = 0  # for no limit
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+    def filtered(self, scores: Tensor) -> Tensor:
+        scores = scores / min(self.temperature, 1 / _COLDEST)
+        if self.top_k > 0:
+            scores = TopKLogitsWarper(self.top_k)(None, scores)
+        if self.top_p < 1:
+            scores = TopPLogitsWarper(self.top_p)(None, scores)
+        return MinPLogitsWarper(self.min_p)(None, scores) if self.min_p else scores
+
+
+class Sampling(NamedTuple):
+    spread: Spread = Spread()
+    seed: int | None = None
+    repetition_penalty: float = 1.0  # for tokens of the prompt too, as in transformers and vLLM
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_tokens: int = 0
+
+
+class Sampler:
+    """One request's. `matcher` is llguidance's."""
+
+    def __init__(
+        self, sampling: Sampling, prompt: Sequence[int], end_tokens: Sequence[int], matcher: Any = None
+    ) -> None:
+        self.sampling, self.end_tokens, self.matcher = sampling, list(end_tokens), matcher
+        self._seen = set(prompt) if sampling.repetition_penalty != 1 else set()
+        self._counts: collections.Counter[int] = collections.Counter()
+        self._generator: torch.Generator | None = None
+        self.has_begun = False
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Sampler":
+        return self  # the engine copies a request that it has preempted
+
+    @property
+    def failure(self) -> str | None:
+        return self.matcher.get_error() if self.matcher is not None and self.matcher.is_error() else None
+
+    def begin_token(self, latest: int) -> None:
+        """Before each choice, with the sequence's last token."""
+        if self.has_begun:
+            self._counts[latest] += 1
+            self._seen.add(latest)
+            if self.matcher is not None:
+                self.matcher.consume_token(latest)
+        self.has_begun = True
+
+    def adjust(self, scores: Tensor) -> None:
+        """[vocabulary], in place."""
+        own, device = self.sampling, scores.device
+        if own.repetition_penalty != 1:
+            seen = sent_to(device, list(self._seen), torch.long)
+            scores[seen] *= torch.where(scores[seen] < 0, own.repetition_penalty, 1 / own.repetition_penalty)
+        added = dict(own.logit_bias)
+        for token, count in self._counts.items() if own.frequency_penalty or own.presence_penalty else ():
+            added[token] = added.get(token, 0.0) - own.frequency_penalty * count - own.presence_penalty
+        if own.min_tokens and self._counts.total() < own.min_tokens:
+            added |= dict.fromkeys(self.end_tokens, -torch.inf)
+        if added:
+            scores[sent_to(device, list(added), torch.long)] += sent_to(device, list(added.values()), scores.dtype)
+        if self.matcher is not None:
+            allowed = torch.frombuffer(bytearray(self.matcher.compute_logit_bias()), dtype=torch.uint8)[: len(scores)]
+            scores[: len(allowed)].masked_fill_(allowed.to(device) == 0, -torch.inf)
+            scores[len(allowed) :] = -torch.inf
+
+    def redraw(self, noise: Tensor) -> None:
+        """From its own generator, if it has a seed."""
+        if self.sampling.seed is not None:
+            self._generator = self._generator or torch.Generator(noise.device).manual_seed(self.sampling.seed)
+            noise.uniform_(generator=self._generator)
+
+
+def prepare_scores(samplers: Sequence[Sampler], scores: Tensor) -> Tensor:
+    """[rows, vocabulary], in place. Each row's highest is then its sampler's choice."""
+    rows_by_spread: dict[Spread, list[int]] = {}
+    for row, sampler in enumerate(samplers):
+        sampler.adjust(scores[row])
+        spread = sampler.sampling.spread
+        if spread.temperature >= _COLDEST and spread.top_k != 1:
+            rows_by_spread.setdefault(spread, []).append(row)
+    for spread, rows in rows_by_spread.items():
+        own = sent_to(scores.device, rows, torch.long)
+        filtered = spread.filtered(scores[own])
+        noise = torch.rand_like(filtered)
+        for row, own_noise in zip(rows, noise, strict=True):
+            samplers[row].redraw(own_noise)
+        scores[own] = filtered - noise.clamp_min_(1e-20).log_().neg_().log_()
+    return scores
