@@ -13,17 +13,19 @@ import torch
 from helpers import digit_tokenizer, llama_config, tiny_model
 from servers import running_server
 from tq_hf.serving.command import main
-from tq_hf.serving.server.stopping import StopFilter
 
 PROMPT = "5 6 7 8"
 MESSAGES = [{"role": "user", "content": PROMPT}]
 CHAT = {"messages": MESSAGES}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+TOOL = {"type": "function", "function": {"name": "f"}}
 MISTAKES = [  # the path, the body, and what the error names
     ("chat/completions", {}, "messages"),
     ("chat/completions", {"messages": []}, "messages"),
     ("chat/completions", {"messages": [{"content": "5"}]}, "role"),
     ("chat/completions", {"messages": [{"role": "user", "content": [{"text": "5"}]}]}, "cannot be read"),
-    ("chat/completions", CHAT | {"model": "other"}, "other"),
+    ("chat/completions", {"messages": [{"role": "user", "content": [IMAGE]}]}, "image_url with this model"),
+    ("chat/completions", {"messages": MESSAGES * 10_001}, "at most 10000"),
     ("chat/completions", CHAT | {"colour": 1}, "colour"),
     ("chat/completions", CHAT | {"temperature": -1}, "temperature"),
     ("chat/completions", CHAT | {"top_p": "high"}, "top_p"),
@@ -33,16 +35,29 @@ MISTAKES = [  # the path, the body, and what the error names
     ("chat/completions", CHAT | {"cache_salt": "s" * 1025}, "cache_salt"),
     ("chat/completions", CHAT | {"n": 2}, "`n`"),
     ("chat/completions", CHAT | {"logprobs": True}, "logprobs"),
-    ("chat/completions", CHAT | {"logit_bias": {"5": 1}}, "logit_bias"),
-    ("chat/completions", CHAT | {"frequency_penalty": 0.5}, "frequency_penalty"),
-    ("chat/completions", CHAT | {"presence_penalty": 0.5}, "presence_penalty"),
+    ("chat/completions", CHAT | {"logit_bias": {"128": 1}}, "logit_bias"),
+    ("chat/completions", CHAT | {"frequency_penalty": 3}, "frequency_penalty"),
+    ("chat/completions", CHAT | {"tools": [TOOL]}, "cannot parse"),
+    ("chat/completions", CHAT | {"tool_choice": "required"}, "tool_choice"),
+    ("chat/completions", CHAT | {"response_format": {"type": "json_object"}}, "response_format"),
+    ("chat/completions", CHAT | {"reasoning_effort": "high"}, "reasoning_effort"),
+    ("chat/completions", CHAT | {"chat_template_kwargs": {"chat_template": "5"}}, "its chat_template"),
     ("chat/completions", CHAT | {"generation_config": '{"top_k": -3}'}, "top_k"),
     ("chat/completions", CHAT | {"generation_config": '{"num_beams": 3}'}, "num_beams"),
     ("completions", {"prompt": ""}, "no tokens"),
     ("completions", {"prompt": "\ud800"}, "cannot be read"),
     ("completions", {"prompt": PROMPT, "logprobs": 0}, "logprobs"),
     ("completions", {"prompt": "5 " * 600}, "at most 512"),
-    ("responses", {"input": 5}, "input"),
+    ("completions", {"prompt": ["5", "6"]}, "prompt"),
+    ("completions", {"prompt": [5, 128]}, "ids go from 0 to 127"),
+    ("completions", {"prompt": PROMPT, "suffix": "9"}, "suffix"),
+    ("responses", {"input": 5}, "`input`"),
+    ("responses", {}, "`input`"),
+    ("responses", {"input": "5 " * 600}, "`input`: the prompt has 600"),
+    ("responses", {"input": PROMPT, "previous_response_id": "resp_1"}, "previous_response_id"),
+    ("responses", {"input": PROMPT, "text": {"format": {"type": "yaml"}}}, "`text`"),
+    ("responses", {"input": PROMPT, "tools": [{"type": "web_search"}]}, "web_search"),
+    ("responses", {"input": [{"type": "item_reference", "id": "1"}]}, "item_reference"),
 ]
 
 
@@ -78,6 +93,8 @@ def test_clients_good_and_bad(folder, tmp_path):
             make_mistake(server, *mistake, stream=False)
             make_mistake(server, *mistake, stream=True)
         assert post(server, "completions", b"{")[0] == 400
+        status, error = post(server, "completions", b'{"prompt": "5", "model": "other"}')
+        assert (status, error["code"]) == (404, "model_not_found")
         check_sampling(server)
         check_stops(server)
         ending = complete(server, "5 " * 500, max_tokens=100)
@@ -133,24 +150,16 @@ def check_mixed_traffic(server):
     assert memory_after_a_round() < first + (20 << 20)
 
 
-def test_text_of_another_kind_ends_what_is_held_back():
-    class Reasoning(str):
-        pass
-
-    passed, stopped = [], []
-    stopping = StopFilter(["ab"], passed.append, on_stop=lambda: stopped.append(True))
-    for item in (Reasoning("xa"), "ba", "b!", "more", None):
-        stopping.put_nowait(item)
-    assert (passed, stopped) == (["x", "a", "b", None], [True])
-    assert [type(item) for item in passed[:3]] == [Reasoning, Reasoning, str]
-
-
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
         (["--bits", "1"], "bits must be a number from 2 to 8"),
         (["--bits", "few"], "--bits"),
         (["--skip-layers", "0", "7", "--bits", "4"], "skip_layers must be an integer from -1 to 0"),
+        (["--api-key", " "], "not empty"),
+        (["--cache-memory", "some"], "--cache-memory must be"),
+        (["--cache-memory", "1GB", "--cb-num-blocks", "4"], "Leave out --cb-num-blocks"),
+        (["--prefix-folder-size", "1GB"], "needs a --prefix-folder"),
         (["--port", "high"], "--port"),
         (["--colour"], "--colour"),
         (["--max-model-len", "9999"], "context is 512"),

@@ -64,7 +64,4 @@ def test_a_mac_keeps_the_models_own_attention(monkeypatch, tmp_path, flags, atte
     monkeypatch.setattr(launch._Server, "run", lambda server: (server._compress(), started.append(server)))
     tiny_model(llama_config()).save_pretrained(tmp_path)
     main([str(tmp_path), "--device", "mps", *flags])
-    assert (started[0].loader.attn_implementation, started[0].generation_state._continuous_batching) == (
-        attention,
-        True,
-    )
+    assert (started[0].loader.attn_implementation, started[0].loader.settings.batches) == (attention, True)

@@ -59,7 +59,7 @@ class GenerationConfig(Sampling):
     pad_token_id: Any = None
     use_cache: Any = None
     transformers_version: Any = None
-    from_model_config: Any = Field(None, alias="_from_model_config")
+    from_model_config: Any = Field(default=None, alias="_from_model_config")
 
 
 class _StreamOptions(_Strict):
@@ -177,6 +177,6 @@ def parsed(body: dict[str, Any], kind: type[Kind]) -> Kind:
         return kind.model_validate(given)
     except ValidationError as error:
         deepest = max(error.errors(include_input=False), key=lambda own: len(own["loc"]))  # of a union's
-        name, *inside = deepest["loc"] or (None,)
-        place = "".join(f", at {part}" for part in inside if str(part).replace("_", "").isalnum())
-        raise Refusal(name and str(name), f"{deepest['msg']}{place}.") from None
+        field, *inside = map(str, deepest["loc"])
+        place = "".join(f", at {part}" for part in inside if part.replace("_", "").isalnum())
+        raise Refusal(field, f"{deepest['msg']}{place}.") from None

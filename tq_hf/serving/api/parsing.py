@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from transformers.cli.serving.utils import ReasoningText, ToolCall, response_events_to_chunks
 from transformers.utils.chat_parsing import ResponseParser
@@ -17,7 +17,7 @@ class Text(NamedTuple):
     is_reasoning: bool = False
 
 
-Part = Text | ToolCall
+Part: TypeAlias = Text | ToolCall
 
 
 class Parser(Protocol):

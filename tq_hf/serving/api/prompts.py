@@ -84,7 +84,8 @@ class Prompter:
     def _variables(self, request: ChatRequest) -> dict[str, Any]:
         for name in sorted(request.chat_template_kwargs.keys() & _NOT_VARIABLES - {"documents"}):
             raise unsupported("chat_template_kwargs", f"its {name}")
-        effort, template, asked = request.reasoning_effort, self.dialect.chat_template, {}
+        effort, template = request.reasoning_effort, self.dialect.chat_template
+        asked: dict[str, Any] = {}
         if effort is not None and "reasoning_effort" in template:
             asked["reasoning_effort"] = effort
         elif effort is not None and "enable_thinking" in template:

@@ -78,7 +78,7 @@ class _Server(Serve):
         if options["profile"] == "auto" and (options["key_bits"] or options["value_bits"]):
             raise ValueError("a profile divides --bits among heads and sides. Leave out --key-bits and --value-bits.")
         if not config.is_encoder_decoder:
-            TurboQuantCache(config, **options | ({"profile": None} if options["profile"] == "auto" else {}))
+            TurboQuantCache(config, **{name: own for name, own in options.items() if own != "auto"})
         if self.settings.cache_bytes and batching and (batching.num_blocks or batching.max_memory_percent):
             raise ValueError("--cache-memory sizes the pool. Leave out --cb-num-blocks and --cb-max-memory-percent.")
         if self.settings.prefix_folder is not None:
