@@ -44,6 +44,7 @@ def running_server(flags, model, folder, key="none"):
         try:
             running = Server(process, log, port, model, key)
             running.wait_for("Uvicorn running on http://localhost")
+            running.wait_for("Application startup complete")  # several API servers start later
             yield running
         finally:
             process.terminate()

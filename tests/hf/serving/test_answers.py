@@ -117,7 +117,11 @@ def test_a_strict_tool_leaves_the_model_free_except_within_a_call(dialect):
     assert allows(f"<|python_tag|>{call}" if dialect == "llama" else f"<think>Hm</think>So:\n{call}\n{call}")
     assert not any(allows(call.replace(old, new)) for old, new in [("tide", "wind"), ('"Oslo"', "5"), ("port", "town")])
     as_json = {"response_format": {"type": "json_object"}}
-    assert (allows(call, **as_json), allows('{"a": 1}', **as_json), allows("Yes", **as_json)) == (True, True, False)
+    assert (allows(call, **as_json), allows('{"name": "Ada"}', **as_json), allows("Yes", **as_json)) == (
+        True,
+        True,
+        False,
+    )
 
 
 def test_an_agents_history_reaches_the_template():

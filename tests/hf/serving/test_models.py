@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from families import tiny_family
+from families import FAMILIES, tiny_family
 from helpers import digit_tokenizer
 from servers import running_server
 from tq_hf import enable
@@ -22,7 +22,8 @@ def saved(family, folder):
     tokenizer = digit_tokenizer()
     tokenizer.add_tokens([TURN_START])
     tokenizer.chat_template = "{{ messages[0].content }} {{ " + repr(TURN_START) + " }}"
-    model = tiny_family(family, vocab_size=len(tokenizer), max_position_embeddings=2048, sliding_window=450)
+    window = {"sliding_window": 450} if "sliding_window" in FAMILIES[family][1] else {}
+    model = tiny_family(family, vocab_size=len(tokenizer), max_position_embeddings=2048, **window)
     model.save_pretrained(folder / "model")
     tokenizer.save_pretrained(folder / "model")
     return model, str(folder / "model")

@@ -27,7 +27,7 @@ def of_forced_call(calls: CallFormat, functions: list[Function]) -> Constraint:
     """One call, after which the answer ends."""
     opening = (calls.opening and f"{calls.opening}\n") + '{"name":'
     if len(functions) > 1:
-        return Constraint("tools", f"start: call\n{_call_rules(calls, functions, lead='')}", opening)
+        return Constraint("tools", f"start: call\n{_call_rules(calls, functions, lead=[' '])}", opening)
     opening += f' {json.dumps(functions[0].name)}, "{calls.arguments}":'
     return Constraint("tools", f'start: " "? arguments "}}"\narguments: {_arguments(functions[0])}', opening)
 
@@ -49,12 +49,16 @@ def of_optional_calls(
         start = f"(TEXT{thinking} | {marked})*\nTEXT: /(?s:.+)/"
     else:
         start = f'(head "\\n"? call "\\n"? {closing})* TEXT\nhead[lazy]: TEXT {opening}\nTEXT: {_ANY_TEXT}'
-    rules = _call_rules(calls, functions, lead='{"name":')
+    rules = _call_rules(calls, functions, lead=["{", '"name"', ": "])
     return Constraint("tools", f"start: {start}\n{rules}")
 
 
-def _call_rules(calls: CallFormat, functions: list[Function], *, lead: str) -> str:
-    heads = [json.dumps(f'{lead} {json.dumps(own.name)}, "{calls.arguments}": ') for own in functions]
+def _call_rules(calls: CallFormat, functions: list[Function], *, lead: list[str]) -> str:
+    """In JSON's own lexemes: the lexer does not go back, so a longer one would shut out an answer that begins alike."""
+    heads = [
+        " ".join(map(json.dumps, [*lead, json.dumps(own.name), ", ", json.dumps(calls.arguments), ": "]))
+        for own in functions
+    ]
     choices = " | ".join(f'{head} arguments{number} "}}"' for number, head in enumerate(heads))
     return "\n".join([f"call: {choices}", *(f"arguments{n}: {_arguments(own)}" for n, own in enumerate(functions))])
 
