@@ -49,9 +49,8 @@ def test_a_client_gets_the_compressed_models_answer(family, said, tmp_path):
         whole = server.ask(question, 6)
         assert list(map(int, whole.choices[0].message.content.split())) == expected
         assert whole.usage.completion_tokens == 6
-        parts = [
-            chunk.choices[0].delta.content or "" for chunk in server.ask(question, 6, stream=True) if chunk.choices
-        ]
+        afresh = server.ask(question, 6, stream=True, extra_body={"cache_salt": "so that it is rounded alike"})
+        parts = [chunk.choices[0].delta.content or "" for chunk in afresh if chunk.choices]
         assert list(map(int, "".join(parts).split())) == expected
         log = server.log.read_text()
     assert said in log
