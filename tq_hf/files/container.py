@@ -81,7 +81,7 @@ class Format:
             raise FileNotFoundError(f"Cannot load {path}: there is no such file.")
         try:
             with plain_tensors(device), safe_open(path, "pt") as file:
-                version = self._version(metadata := file.metadata() or {})
+                version = self._checked_version(metadata := file.metadata() or {})
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
                 yield OpenFile(version, self._checked_header(metadata, tensors), tensors, device)
         except SafetensorError as error:
@@ -95,11 +95,11 @@ class Format:
         """For a file that may vanish or be replaced, and so cannot be mapped. None if anything is wrong with it."""
         with suppress(SafetensorError, ValueError, *_MALFORMED):
             metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
-            version, tensors = self._version(metadata), load(data)
+            version, tensors = self._checked_version(metadata), load(data)
             return OpenFile(version, self._checked_header(metadata, tensors), tensors, torch.device("cpu"))
         return None
 
-    def _version(self, metadata: dict[str, str]) -> int:
+    def _checked_version(self, metadata: dict[str, str]) -> int:
         if metadata.get("format") != self.kind:
             raise ValueError(f"it is not a {self.kind} file.")
         version = require_integer("Its format version", int(metadata["version"]), 1)
