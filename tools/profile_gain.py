@@ -11,13 +11,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tq_eval.inputs.passages import with_recall
 from tq_eval.running.models import Model
 from tq_eval.tasks.profile.measure import gain_table, losses, passage_length
 from tq_hf import Profile
 from tq_kernels.format import PAGE
 
 PASSAGES = 6  # of each kind
-CITIES = ("Lisbon", "Oslo", "Cairo", "Lima", "Hanoi", "Quito", "Perth", "Dakar", "Riga", "Osaka", "Tunis", "Bern")
 
 
 def contexts(path):
@@ -31,24 +31,13 @@ def excerpts(model, text, length):
     return [(begin + tokens[start:])[:length] for start in starts]
 
 
-def with_recall(model, filler, chance):
-    """Twelve numbers are planted in the first 60% of the passage, and its scored tokens repeat them."""
-    facts = [f" Parcel for {city} has tracking number {chance.randrange(10**6, 10**7)}." for city in CITIES]
-    passage = list(filler)
-    for nth in reversed(range(len(facts))):
-        place = (nth + 1) * len(filler) // 25
-        passage[place:place] = model.encode(facts[nth], special=False)
-    repeated = model.encode("\nTo repeat:" + "".join(chance.sample(facts, len(facts))), special=False)[:PAGE]
-    return passage[: len(filler) - len(repeated)] + repeated
-
-
 def passages_by_kind(model, data, length):
     essay, chance = (data / "paul-graham-essays" / "popular.txt").read_text(encoding="utf-8"), random.Random(0)
     return {
         "prose": excerpts(model, (data / "wikitext-2-raw" / "wiki.test.txt").read_text(encoding="utf-8"), length),
         "code": excerpts(model, contexts(data / "longbench" / "lcc.jsonl"), length),
         "chat": excerpts(model, contexts(data / "longbench" / "samsum.jsonl"), length),
-        "recall": [with_recall(model, filler, chance) for filler in excerpts(model, essay, length)],
+        "recall": [with_recall(model, filler, chance, repeated=PAGE) for filler in excerpts(model, essay, length)],
     }
 
 

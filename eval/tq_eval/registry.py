@@ -8,6 +8,7 @@ _COMMANDS = {
     "demo": "tasks.demo.command",
     "profile": "tasks.profile.command",
     "fidelity": "tasks.fidelity.command",
+    "generation": "tasks.generation.command",
     "needle": "tasks.needle.command",
     "longbench": "tasks.longbench.command",
     "lm-eval": "tasks.lm_eval.command",
@@ -18,10 +19,11 @@ _COMMANDS = {
     "distortion": "tasks.distortion.command",
     "recall": "tasks.recall.command",
 }
-# By a result folder's task. A report's module has `section(run, methods, against)`, `plots(run, methods)`, and
-# perhaps `plots_across(runs)`.
+# By a result folder's task. A report's module has `section(run, methods, against)`, `plots(run, methods, looks)`,
+# and perhaps `plots_across(runs, looks)`.
 _REPORTS = {
     "fidelity": "tasks.fidelity.report",
+    "generation": "tasks.generation.report",
     "needle": "tasks.needle.report",
     "multi-needle": "tasks.needle.report",
     "longbench": "tasks.longbench.report",

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+import subprocess
 from html.parser import HTMLParser
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 
 from helpers import FIXTURES
 from tq_eval.inputs import paper
-from tq_eval.report.scores import paired_interval
+from tq_eval.report.looks import Looks
 
 
 @pytest.fixture
@@ -21,24 +22,6 @@ def results(tmp_path):
 def test_the_papers_averages_are_means_of_13_tasks():
     for _, *categories, average in paper.LONGBENCH.values():
         assert np.average(categories, weights=[2, 2, 2, 3, 2, 2]) == pytest.approx(average, abs=0.011)
-
-
-def test_intervals_are_paired_and_weigh_tasks_equally():
-    noise = np.random.default_rng(0).normal(size=(2, 400))
-    full = [{"task": "small" if nth < 100 else "large", "x": 100 * base} for nth, base in enumerate(noise[0])]
-    own = [
-        row | {"x": row["x"] + change + 2 * (row["task"] == "small")}
-        for row, change in zip(full, noise[1], strict=True)
-    ]
-    low, high = paired_interval(own, full, "x")
-    assert low < 1 < high
-    assert high - low == pytest.approx(1.96 * (1 / 100 + 1 / 300) ** 0.5, rel=0.15)
-
-
-def test_two_records_a_task_give_an_interval_of_the_right_width():
-    own = [{"task": nth // 2, "x": x} for nth, x in enumerate(np.random.default_rng(0).normal(size=800))]
-    low, high = paired_interval(own, [row | {"x": 0.0} for row in own], "x")
-    assert high - low == pytest.approx(2 * 1.96 / 800**0.5, rel=0.1)
 
 
 def test_a_version_1_folder_opens_and_model_output_stays_text(cli, results):
@@ -59,14 +42,42 @@ def test_a_version_1_folder_opens_and_model_output_stays_text(cli, results):
     assert r"&lt;script&gt;alert(1)&lt;/script&gt; \| !\[x\](http\://x) \\x1b\[2J \$a\$" in markdown
 
 
-def test_few_or_equal_samples_give_no_narrow_interval():
-    def interval(scores, **options):
-        return paired_interval([{"x": x} for x in scores], [{"x": 0.0}] * len(scores), "x", **options)
+HOSTILE = r"\input{x} 100% $a_b^c$ & #1 ~ [2] é ß þ 東 😀 -- <b> \\"
 
-    assert interval([1.0, 3.0]) == pytest.approx((2 - 12.706, 2 + 12.706), abs=0.01)
-    assert interval([0.0] * 30, is_bounded=True) == pytest.approx((-3 / 30, 3 / 30), abs=0.01)  # the rule of three
-    assert interval([0.5, 0.5]) is None
-    assert interval([1.0], is_bounded=True) is None
+
+@pytest.fixture
+def labelled(cli, results):
+    shard = results / "needle" / "samples-0.jsonl"
+    rows = [json.loads(line) for line in shard.read_text().splitlines()]
+    rows = [row | {"response": HOSTILE * 9, "score": float(row["method"] == "full")} for row in rows]
+    shard.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    cli("report", results, "--label", rows[-1]["method"], r"[Ours] \def $5 & $6")
+    return results
+
+
+def test_figures_are_also_pdf_tables_also_latex_and_pairs_only_csv(labelled, refusal):
+    assert {file.stem for file in labelled.glob("*.png")} == {file.stem for file in labelled.glob("*.pdf")} != set()
+    assert r"{[}Ours{]} \textbackslash{}def \$5 \& \$6 &" in (labelled / "needle.tex").read_text()
+    assert r"\textbackslash{}input\{x\} 100\%" in (labelled / "needle-largest-losses.tex").read_text()
+    assert "[Ours]" in (labelled / "needle-pairs.csv").read_text()
+    assert "Every pair" not in (labelled / "report.md").read_text()
+    assert "the report has only" in refusal("report", labelled, "--label", "turboquant:9", "Ours")
+
+
+@pytest.mark.skipif(shutil.which("pdflatex") is None, reason="pdflatex is not installed")
+def test_the_latex_compiles(labelled):
+    done = subprocess.run(["pdflatex", "-halt-on-error", "report.tex"], cwd=labelled, capture_output=True, check=False)
+    assert done.returncode == 0, done.stdout[-1500:]
+
+
+def test_a_method_keeps_its_colour_whatever_is_beside_it():
+    few, many = (
+        Looks(["kivi:2"], {}),
+        Looks(["fp8", "own:A", "own:B", "kivi:2", "kivi:4", "turboquant:4"], {"kivi": "KIVI"}),
+    )
+    assert few.of_method("kivi:2")["color"] == many.of_method("kivi:2")["color"] == many.of_method("kivi:4")["color"]
+    assert len({many.of_method(own)["color"] for own in ("fp8", "own:A", "own:B", "kivi:2", "turboquant:4")}) == 5
+    assert many.label("kivi:4") == "KIVI, 4"
 
 
 def test_csv_holds_every_sample_and_no_formula(cli, results):

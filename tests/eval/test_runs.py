@@ -243,3 +243,27 @@ def test_the_harness_never_gives_cudnn_an_attention(model_folder, cli, tmp_path)
     with cudnn_allowances() as allowances:
         cli("needle", "--model", model_folder, *grid, "--out", tmp_path)
     assert set(allowances) == {False}
+
+
+def test_fidelity_gives_each_text_and_recall_a_column(model_folder, cli, tmp_path):
+    for seed, name in enumerate(("ships", "trains")):
+        (tmp_path / f"{name}.txt").write_text(prose.log(40, seed))
+    shape = ("--passages", 2, "--prefill", 300, "--score", 4, "--methods", "turboquant:4", "--out", tmp_path)
+    table = cli("fidelity", "--model", model_folder, "--text", *tmp_path.glob("*.txt"), "--recall", *shape)
+    assert all(name in table for name in ("ships", "trains", "recall", "6 passages"))
+    rows = Run.open(tmp_path / "fidelity").rows()
+    assert len({(row["task"], row["kl"]) for row in rows if row["method"] != "full"}) == 6
+
+
+def test_long_generation_finds_where_an_answer_departs(model_folder, cli, tmp_path):
+    (tmp_path / "text").write_text(prose.log(40))
+    shape = ("--passages", 2, "--prefill", 400, "--max-new-tokens", 20, "--out", tmp_path)
+    methods = ("turboquant:2:window=0", "turboquant:2:window=999")  # the second packs nothing
+    cli("generation", "--model", model_folder, "--text", tmp_path / "text", "--methods", *methods, *shape)
+    rows = Run.open(tmp_path / "generation").rows()
+    for full, coarse, exact in zip(rows[:2], rows[2:4], rows[4:], strict=True):
+        assert (exact["departure"], exact["response"], exact["kl"] < 1e-9) == (None, full["response"], True)
+        assert (coarse["departure"] < 20, coarse["response"] != full["response"], coarse["kl"] > 1e-3) == (True,) * 3
+        assert full["unfinished"] == (full["tokens"] == 20)
+    cli("report", tmp_path)
+    assert (tmp_path / "generation-departures.pdf").exists()

@@ -8,7 +8,7 @@ from typing import Any
 
 from .paper import SMALL_MODEL
 
-_METHODS = ["turboquant:4", "turboquant:2.5", "kivi:4", "kivi:2"]
+_METHODS = ["turboquant:4", "turboquant:2.5", "kivi:4:sinks=4", "kivi:2:sinks=4"]
 
 
 def number(kind: type, lowest: float, highest: float = math.inf) -> Callable[[str], Any]:

@@ -1,13 +1,17 @@
 """Cells that compare methods, for any task's table."""
 
+import enum
 import itertools
 from dataclasses import dataclass
 
 from ..inputs.errors import UserError
 from ..running.runs import Row
-from .scores import Methods, mean, paired_interval
+from . import intervals
+from .intervals import Interval, Tasks
+from .scores import Methods, grouped, mean
 from .table import Table
 
+_NO_DIVERGENCE = 1e-12
 BITS = "Bits a value are measured from the bytes held, with exact tokens included and counted at 16 bits."
 
 
@@ -15,14 +19,34 @@ def lead(method: str, rows: list[Row]) -> list[str]:
     return [method, f"{mean(rows, 'bits'):.2f}"]
 
 
+class Range(enum.Enum):
+    """Of a measure, with how the interval of two methods is described."""
+
+    SCORE = "of the difference from {against} on the same samples"
+    UNBOUNDED = "of the difference from {against} on the same samples, by Student's t"
+    POSITIVE = "of the mean, or against a method that has a KL of its own, of the ratio on the same samples"
+
+
+def by_task(rows: list[Row], field: str) -> Tasks:
+    return [[float(row[field]) for row in own] for own in grouped(rows, "task").values()]
+
+
+def interval_of_mean(rows: list[Row], field: str, measure: Range) -> Interval | None:
+    tasks = by_task(rows, field)
+    if intervals.is_too_small(tasks) or (measure is Range.POSITIVE and not mean(rows, field) > _NO_DIVERGENCE):
+        return None
+    of = {Range.SCORE: intervals.of_score, Range.POSITIVE: intervals.of_positive}.get(measure, intervals.of_unbounded)
+    return of(tasks)
+
+
 @dataclass(frozen=True)
 class Comparison:
     methods: Methods
     against: str
     field: str
+    measure: Range
     form: str
     factor: int = 1
-    is_bounded: bool = True
 
     def __post_init__(self) -> None:
         if self.against not in self.methods:
@@ -30,18 +54,39 @@ class Comparison:
 
     @property
     def note(self) -> str:
-        return f"Intervals are 95%, of the difference from {self.against} on the same samples, by Student's t."
+        return f"Intervals are 95%, {self.measure.value.format(against=self.against)}."
 
     def cell(self, method: str, against: str | None = None) -> str:
-        against, is_bounded = against or self.against, self.is_bounded and self.field == "score"
-        interval = paired_interval(self.methods[method], self.methods[against], self.field, is_bounded)
-        if method == against or interval is None:
+        against = against or self.against
+        own, other = (by_task(self.methods[name], self.field) for name in (method, against))
+        count = len(self.methods[method])
+        if method == against:
             return "-"
+        if own == other:
+            return "the same on the one sample" if count == 1 else f"the same on all {count}"
+        if intervals.is_too_small(own):
+            return f"too few samples ({count})"
+        if self.measure is Range.POSITIVE:
+            return self._positive_cell(method, against)
+        differences = [[one - two for one, two in zip(*pair, strict=True)] for pair in zip(own, other, strict=True)]
+        of = intervals.of_score_difference if self.measure is Range.SCORE else intervals.of_unbounded
+        return self._as_text(of(differences))
+
+    def _positive_cell(self, method: str, against: str) -> str:
+        own, other = self.methods[method], self.methods[against]
+        if (interval := interval_of_mean(own, self.field, self.measure)) is None:
+            return "none above rounding"
+        if not mean(other, self.field) > _NO_DIVERGENCE:
+            return self._as_text(interval)
+        ratio = intervals.of_ratio(by_task(own, self.field), by_task(other, self.field))
+        return f"{ratio.low:.3g}× to {ratio.high:.3g}×"
+
+    def _as_text(self, interval: Interval) -> str:
         return " to ".join(f"{end * self.factor:{self.form}}" for end in interval)
 
-    def every_pair(self) -> dict[str, Table]:
-        pairs = [[first, second, self.cell(first, second)] for first, second in itertools.combinations(self.methods, 2)]
-        return {"Every pair": [["Method", "Less that of", "Interval"], *pairs]} if len(pairs) > 1 else {}
+    def every_pair(self) -> Table:
+        pairs = [[later, first, self.cell(later, first)] for first, later in itertools.combinations(self.methods, 2)]
+        return [["Method", "Against", "Interval"], *pairs]
 
 
 def changed_answers(methods: Methods) -> dict[str, Table]:

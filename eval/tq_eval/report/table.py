@@ -48,6 +48,7 @@ class Section:
     notes: list[str]
     table: Table
     details: dict[str, Table] = field(default_factory=dict)
+    pairs: Table | None = None  # for the CSV alone
 
     def as_text(self) -> str:
         return "\n".join(["", printable(self.title), aligned(self.table), *map(printable, self.notes)])

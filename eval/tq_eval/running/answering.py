@@ -27,13 +27,13 @@ class Answer(NamedTuple):
 
 def answers(model: Model, methods: list[str], seed: int, prompt: list[int], stopping: Stopping) -> Iterator[Answer]:
     for method, reading, logits in prefilled(model.network, methods, seed, torch.tensor([prompt])):
-        tokens = _continue_greedily(model, logits, reading, stopping)
+        tokens = continue_greedily(model, logits, reading, stopping)
         bits, compressed = reading.bits(), reading.has_compressed()
         del reading  # before the next method fills its own
         yield Answer(method, model.decode(tokens), bits, compressed and len(tokens) > 1)
 
 
-def _continue_greedily(model: Model, logits: Tensor, reading: Reading, stopping: Stopping) -> list[int]:
+def continue_greedily(model: Model, logits: Tensor, reading: Reading, stopping: Stopping) -> list[int]:
     """New tokens after a prefill that gave `logits`, whatever sampling the model's own settings ask for."""
     if not stopping.at_once:
         logits = logits.index_fill(1, torch.tensor(list(stopping.tokens), device=logits.device), -torch.inf)

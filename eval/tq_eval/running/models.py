@@ -140,7 +140,13 @@ class Model:
 
 
 def next_logits(network: Any, tokens: Tensor, cache: Cache, **inputs: Tensor) -> Tensor:
-    """Float32 [batch, vocabulary]. Logits for a whole long prompt would not fit in memory."""
+    """Float32 [batch, vocabulary]."""
+    return last_logits(network, tokens, cache, 1, **inputs)[:, 0]
+
+
+def last_logits(network: Any, tokens: Tensor, cache: Cache, count: int, **inputs: Tensor) -> Tensor:
+    """Float32 [batch, count, vocabulary]. Logits for a whole long prompt would not fit in memory."""
     with torch.inference_mode():
         inputs = {name: tensor.to(network.device) for name, tensor in {"input_ids": tokens, **inputs}.items()}
-        return network(**inputs, use_cache=True, logits_to_keep=1, **{CACHE_KEYWORD: cache}).logits[:, -1].float()
+        logits = network(**inputs, use_cache=True, logits_to_keep=count, **{CACHE_KEYWORD: cache}).logits
+        return logits[:, -count:].float()

@@ -13,7 +13,7 @@ from tq_hf import TurboQuantCache
 
 from ..inputs.errors import UserError
 from .footprint import bits_per_value
-from .models import next_logits
+from .models import last_logits
 
 
 @functools.cache
@@ -31,6 +31,10 @@ class Reading:
 
     def feed(self, tokens: Tensor) -> Tensor:
         """The logits [rows, vocabulary] after these next tokens."""
+        return self.read(tokens, scored=1)[:, 0]
+
+    def read(self, tokens: Tensor, *, scored: int) -> Tensor:
+        """The logits [rows, scored, vocabulary] after each of the last of these next tokens."""
         positions = torch.arange(self.seen + tokens.shape[1]).expand(len(tokens), -1) - self.padding
         inputs = {}
         if _takes_positions(type(self.network).forward):
@@ -40,7 +44,7 @@ class Reading:
                 raise UserError(f"{type(self.cache).__name__} drops tokens, so no mask can find its padding.")
             inputs["attention_mask"] = (positions >= 0).long()
         self.rows, self.seen = positions.shape
-        return next_logits(self.network, tokens, self.cache, **inputs)
+        return last_logits(self.network, tokens, self.cache, scored, **inputs)
 
     def bits(self) -> float:
         return bits_per_value(self.network, self.cache, seen=self.seen, rows=self.rows)

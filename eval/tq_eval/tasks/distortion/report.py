@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ...report.looks import Looks
 from ...report.plots import Figure, panels_of
 from ...report.scores import Methods
 from ...report.table import Section
@@ -43,7 +44,7 @@ def section(run: Run, methods: Methods, against: str) -> Section:
     return Section("Distortion", notes, table)
 
 
-def plots(run: Run, methods: Methods) -> Iterator[tuple[str, Figure]]:
+def plots(run: Run, methods: Methods, looks: Looks) -> Iterator[tuple[str, Figure]]:
     figure, (squared, product, gain) = panels_of(1, 3, 4, 3.5)
     bits = [row["bits"] for row in methods["mse"]]
     lowest, highest = np.array([bounds(one) for one in bits]).T
@@ -58,7 +59,7 @@ def plots(run: Run, methods: Methods) -> Iterator[tuple[str, Figure]]:
     ):
         for method, rows in methods.items():
             if field != "mse" or method == "mse":  # the bounds on squared error are not the product variant's
-                axes.plot(bits, [row[field] for row in rows], marker="o", label=method)
+                axes.plot(bits, [row[field] for row in rows], **looks.of_method(method))
         axes.set(xlabel="bits", title=title)
         axes.legend()
     yield "errors", figure

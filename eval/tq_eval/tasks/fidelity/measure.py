@@ -1,6 +1,7 @@
 """How far each method's next-token distributions are from the full cache's, on real text."""
 
 import itertools
+import random
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from tqdm import trange
 
 from ...inputs.errors import UserError
 from ...inputs.files import digest
+from ...inputs.passages import spread_over, with_recall
 from ...running.methods import FULL, checked_methods
 from ...running.models import Model
 from ...running.prefill import prefilled
@@ -28,31 +30,30 @@ class Shape:
     padding: int = 0  # masked tokens to the left of every passage
 
 
-def run_fidelity(model: Model, methods: list[str], out: Path, text: str, shape: Shape, seed: int) -> Run:
+def run_fidelity(
+    model: Model, methods: list[str], out: Path, texts: dict[str, str], shape: Shape, seed: int, *, recalls: bool
+) -> Run:
+    """The texts are by name. With `recalls`, the first also gives passages that end by repeating planted facts."""
     methods = checked_methods(methods, model.config)
     length = shape.prefill + shape.score + 1
     if length - 1 > model.context:
         raise UserError(f"--prefill plus --score is {length - 1} tokens, but the model's context is {model.context}.")
-    tokens, begin = model.encode(text, special=False), model.encode("")[:1]
-    if len(tokens) < shape.passages * length:
-        raise UserError(
-            f"The text has {len(tokens):,} tokens, but {shape.passages} passages need {shape.passages * length:,}. "
-            "Use a longer text, or lower --passages or --prefill."
-        )
-    stride = len(tokens) // shape.passages
-    passages = torch.tensor(
-        [(begin + tokens[nth * stride : (nth + 1) * stride])[:length] for nth in range(shape.passages)]
-    )
+    by_text = {name: spread_over(model, text, count=shape.passages, length=length) for name, text in texts.items()}
+    if recalls:
+        chance, fillers = random.Random(seed), next(iter(by_text.values()))
+        by_text["recall"] = [with_recall(model, filler, chance, repeated=shape.score + 1) for filler in fillers]
+    passages = torch.tensor([passage for own in by_text.values() for passage in own])
     settings = model.identity | asdict(shape) | {"methods": methods, "seed": seed, "text": digest(passages.tolist())}
-    run = Run.start(out, "fidelity", settings, shape.passages)
+    names = list(by_text) if len(by_text) > 1 else []
+    run = Run.start(out, "fidelity", settings | ({"texts": names} if names else {}), len(passages))
 
     def measure(batch: list[int], wanted: list[str]) -> Iterator[Row]:
-        for method, row, figures in measure_passages(
-            model, list(dict.fromkeys([FULL, *wanted])), passages[batch], shape, seed
-        ):
-            yield {"method": method, "sample": f"{batch[row]:04}", **figures}
+        with_full = list(dict.fromkeys([FULL, *wanted]))
+        for method, row, figures in measure_passages(model, with_full, passages[batch], shape, seed):
+            task = {"task": names[batch[row] // shape.passages]} if names else {}
+            yield {"method": method, "sample": f"{batch[row]:04}", **task, **figures}
 
-    batches = [batch.tolist() for batch in torch.arange(shape.passages).split(shape.batch_size)]
+    batches = [batch.tolist() for batch in torch.arange(len(passages)).split(shape.batch_size)]
     run.work(batches, lambda batch: [f"{nth:04}" for nth in batch], measure)
     return run
 

@@ -2,16 +2,21 @@
 
 from collections.abc import Iterator
 
-from ...report.comparison import BITS, Comparison, changed_answers, lead
+from ...report.comparison import BITS, Comparison, Range, changed_answers, lead
+from ...report.looks import Looks
 from ...report.plots import Figure, quality_against_memory
 from ...report.scores import Methods, grouped, mean
 from ...report.table import Section
 from ...running.runs import Run
 
 
-def section(run: Run, methods: Methods, against: str) -> Section:
+def _range_of(methods: Methods) -> Range:
     is_bounded = all(0 <= row["score"] <= 1 for rows in methods.values() for row in rows)
-    comparison = Comparison(methods, against, field="score", form="+.3f", is_bounded=is_bounded)
+    return Range.SCORE if is_bounded else Range.UNBOUNDED
+
+
+def section(run: Run, methods: Methods, against: str) -> Section:
+    comparison = Comparison(methods, against, field="score", measure=_range_of(methods), form="+.3f")
     tasks = grouped(methods["full"], "task")
     table = [["Method", "Bits", "Packed", *tasks, "Average", f"Against {against}"]]
     for method, rows in methods.items():
@@ -23,9 +28,15 @@ def section(run: Run, methods: Methods, against: str) -> Section:
         *([task, str(len(rows)), rows[0]["metric"]] for task, rows in tasks.items()),
     ]
     packed_note = "Packed counts the documents whose score read a compressed token; the others say nothing of a method."
-    details = {"Metrics": metrics} | changed_answers(methods) | comparison.every_pair()
-    return Section("lm-evaluation-harness", [packed_note, BITS, comparison.note], table, details)
+    details = {"Metrics": metrics} | changed_answers(methods)
+    return Section(
+        "lm-evaluation-harness", [packed_note, BITS, comparison.note], table, details, comparison.every_pair()
+    )
 
 
-def plots(run: Run, methods: Methods) -> Iterator[tuple[str, Figure]]:
-    yield "quality-against-memory", quality_against_memory(run, methods, "score", "mean score of the tasks")
+def plots(run: Run, methods: Methods, looks: Looks) -> Iterator[tuple[str, Figure]]:
+    measure, label = _range_of(methods), "mean score of the tasks"
+    yield (
+        "quality-against-memory",
+        quality_against_memory(run, methods, looks, field="score", measure=measure, label=label),
+    )

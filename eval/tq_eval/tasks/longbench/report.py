@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from ...inputs import paper
-from ...report.comparison import BITS, Comparison, changed_answers, lead
+from ...report.comparison import BITS, Comparison, Range, changed_answers, lead
+from ...report.looks import Looks
 from ...report.plots import Figure, quality_against_memory
 from ...report.scores import Methods, grouped, mean
 from ...report.table import Section
@@ -23,7 +24,8 @@ def section(run: Run, methods: Methods, against: str) -> Section:
     def percent(rows: list[Row]) -> str:
         return f"{100 * mean(rows, 'score'):.2f}" if rows else "-"
 
-    compared, comparison = _is_the_papers(run), Comparison(methods, against, field="score", form="+.2f", factor=100)
+    compared = _is_the_papers(run)
+    comparison = Comparison(methods, against, field="score", measure=Range.SCORE, form="+.2f", factor=100)
     table = [["Method", "Bits", *paper.CATEGORIES, "Average", f"Against {against}"]]
     for method, rows in methods.items():
         parts = [[row for row in rows if TASKS[row["task"]].category == name] for name in paper.CATEGORIES]
@@ -40,8 +42,12 @@ def section(run: Run, methods: Methods, against: str) -> Section:
         BITS,
         comparison.note,
     ]
-    return Section("LongBench", notes, table, {"By task": tasks} | changed_answers(methods) | comparison.every_pair())
+    return Section("LongBench", notes, table, {"By task": tasks} | changed_answers(methods), comparison.every_pair())
 
 
-def plots(run: Run, methods: Methods) -> Iterator[tuple[str, Figure]]:
-    yield "quality-against-memory", quality_against_memory(run, methods, "score", "mean score of the tasks")
+def plots(run: Run, methods: Methods, looks: Looks) -> Iterator[tuple[str, Figure]]:
+    label = "mean score of the tasks"
+    yield (
+        "quality-against-memory",
+        quality_against_memory(run, methods, looks, field="score", measure=Range.SCORE, label=label),
+    )

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...inputs import paper
-from ...report.comparison import BITS, Comparison, changed_answers, lead
-from ...report.plots import Figure, literal, panels_of, quality_against_memory
+from ...report.comparison import BITS, Comparison, Range, changed_answers, lead
+from ...report.looks import Looks, literal
+from ...report.plots import Figure, panels_of, quality_against_memory
 from ...report.scores import Methods, mean
 from ...report.table import Section
 from ...running.runs import Run
@@ -20,7 +21,10 @@ def _is_the_papers(run: Run) -> bool:
 
 
 def section(run: Run, methods: Methods, against: str) -> Section:
-    needles, comparison = run.settings["needles"], Comparison(methods, against, field="score", form="+.3f")
+    needles, comparison = (
+        run.settings["needles"],
+        Comparison(methods, against, field="score", measure=Range.SCORE, form="+.3f"),
+    )
     table = [["Method", "Bits", "Recall", f"Against {against}"]]
     table += [
         [*lead(method, rows), f"{mean(rows, 'score'):.3f}", comparison.cell(method)] for method, rows in methods.items()
@@ -32,15 +36,16 @@ def section(run: Run, methods: Methods, against: str) -> Section:
     lengths, depths = run.settings["lengths"], run.settings["depths"]
     grid = f"{len(lengths)} lengths from {lengths[0]:,} to {lengths[-1]:,} tokens, by {len(depths)} depths."
     title = "Needle in a haystack" if needles is None else f"One of {needles} needles"
-    return Section(title, [grid, BITS, comparison.note], table, changed_answers(methods) | comparison.every_pair())
+    return Section(title, [grid, BITS, comparison.note], table, changed_answers(methods), comparison.every_pair())
 
 
-def plots(run: Run, methods: Methods) -> Iterator[tuple[str, Figure]]:
-    yield "heat-maps", _heat_maps(run, methods)
-    yield "quality-against-memory", quality_against_memory(run, methods, "score", "recall")
+def plots(run: Run, methods: Methods, looks: Looks) -> Iterator[tuple[str, Figure]]:
+    yield "heat-maps", _heat_maps(run, methods, looks)
+    figure = quality_against_memory(run, methods, looks, field="score", measure=Range.SCORE, label="recall")
+    yield "quality-against-memory", figure
 
 
-def _heat_maps(run: Run, methods: Methods) -> Figure:
+def _heat_maps(run: Run, methods: Methods, looks: Looks) -> Figure:
     lengths, depths = run.settings["lengths"], run.settings["depths"]
     columns = min(4, len(methods))
     figure, panels = panels_of(-(-len(methods) // columns), columns, 3.3, 2.7)
@@ -49,7 +54,8 @@ def _heat_maps(run: Run, methods: Methods) -> Figure:
         for row in rows:
             scores[depths.index(row["depth"]), lengths.index(row["length"])] = row["score"]
         image = axes.imshow(scores, vmin=0, vmax=1, cmap="RdYlBu", aspect="auto")
-        axes.set_title(f"{literal(method)}\n{mean(rows, 'score'):.3f} at {mean(rows, 'bits'):.2f} bits", fontsize=10)
+        name = literal(looks.label(method))
+        axes.set_title(f"{name}\n{mean(rows, 'score'):.3f} at {mean(rows, 'bits'):.2f} bits", fontsize=10)
         axes.set_xticks(range(len(lengths)), [f"{length / 1000:.3g}k" for length in lengths], fontsize=7)
         axes.set_yticks(range(len(depths)), [f"{depth:g}%" for depth in depths], fontsize=7)
     for axes in panels[len(methods) :]:

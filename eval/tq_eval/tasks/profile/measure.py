@@ -17,7 +17,8 @@ from tq_hf.internals import CACHE_KEYWORD, PAGE, AdaptiveRecipe, built_in_texts,
 
 from ...inputs import prose
 from ...inputs.errors import UserError, first_line
-from ...report.plots import literal, panels_of
+from ...report.looks import literal
+from ...report.plots import panels_of
 from ...report.table import aligned
 from ...running.methods import FULL, checked_methods
 from ...running.models import Model

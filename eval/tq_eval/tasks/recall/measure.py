@@ -17,7 +17,7 @@ from ...inputs.files import array_digest
 from ...inputs.vectors import unit
 from ...running.runs import Row, Run
 
-METHODS = ["rescaled", "mse", "prod", "faiss-pq", "faiss-rabitq"]
+METHODS = ["rescaled", "mse", "prod", "faiss-pq", "faiss-rabitq", "faiss-pq-fastscan", "faiss-rabitq-fastscan"]
 RANKS = (1, 2, 4, 8, 16, 32, 64)
 _BITS = (2, 4)
 _PQ_CENTROIDS = 256
@@ -28,15 +28,19 @@ def _build(method: str, bits: int, vectors: np.ndarray, seed: int) -> Any:
     if not method.startswith("faiss"):
         index: Any = VectorIndex(dim, bits, variant=method, seed=seed)
     else:
-        # RaBitQ assumes a random rotation, which FAISS leaves to the caller.
-        description = f"PQ{dim * bits // 8}np" if method == "faiss-pq" else f"RR,RaBitQ{bits}"
+        description = {
+            "faiss-pq": f"PQ{dim * bits // 8}np",
+            "faiss-pq-fastscan": f"PQ{dim * bits // 4}x4fs",
+            "faiss-rabitq": f"RR,RaBitQ{bits}",  # it assumes a random rotation, which FAISS leaves to the caller
+            "faiss-rabitq-fastscan": f"RR,RaBitQfs{bits}",
+        }[method]
         # On unit vectors L2 ranks as the cosine does, and it is what a product quantizer's codebooks are fitted for.
         index = faiss.index_factory(dim, description, faiss.METRIC_L2)
-        if method == "faiss-pq":
+        if method.startswith("faiss-pq"):
             index.pq.cp.min_points_per_centroid = 1  # silences a warning for each sub-quantizer
-        else:
+        elif method == "faiss-rabitq":
             rabitq: Any = faiss.downcast_index(index.index)
-            rabitq.qb = 0  # queries stay unquantized, as in the other indexes
+            rabitq.qb = 0  # queries stay unquantized, as in ours. Fast scans must round them
         index.train(vectors)
     index.add(vectors)
     return index

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from ...report.plots import MARKERS, Figure, panels_of
+from ...report.looks import Looks
+from ...report.plots import Figure, panels_of
 from ...report.scores import Methods, grouped
 from ...report.table import Section
 from ...running.runs import Run
@@ -23,13 +24,13 @@ def section(run: Run, methods: Methods, against: str) -> Section:
     return Section("Nearest-neighbour recall", notes, table)
 
 
-def plots(run: Run, methods: Methods) -> Iterator[tuple[str, Figure]]:
+def plots(run: Run, methods: Methods, looks: Looks) -> Iterator[tuple[str, Figure]]:
     sizes = grouped([row for rows in methods.values() for row in rows], "bits")
     figure, panels = panels_of(1, len(sizes), 4.8, 3.8)
     ranks = run.settings["ranks"]
     for axes, (bits, rows) in zip(panels, sizes.items(), strict=True):
-        for marker, row in zip(MARKERS, rows, strict=False):
-            axes.semilogx(ranks, row["recall"], marker=marker, label=row["method"], base=2)
+        for row in rows:
+            axes.semilogx(ranks, row["recall"], base=2, **looks.of_method(row["method"]))
         axes.set_xticks(ranks, map(str, ranks))
         axes.set(xlabel="k", ylabel="recall 1@k", title=f"{bits} bits")
         axes.legend()

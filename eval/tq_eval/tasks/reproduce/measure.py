@@ -22,6 +22,7 @@ from .forecast import Forecast, Prompt, Sizes, assumptions
 METHODS = [
     *("turboquant:3.5", "turboquant:2.5", "paper:3.5", "paper:2.5", "paper-script:3.5", "paper-script:2.5"),
     *("kivi:4", "kivi:2", "polarquant", "snapkv:0.25", "pyramidkv:0.25"),
+    *("kivi:4:sinks=4", "kivi:2:sinks=4"),  # with the exact first tokens that ours has, as in docs/results.md
 ]
 _QUICK_LENGTHS, _QUICK_DEPTHS, _QUICK_RECORDS = (600, 1200), (22, 67), 1
 

@@ -1,0 +1,85 @@
+"""95% intervals that stay within each measure's range. Where samples have tasks, each task counts equally."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, variance
+from typing import NamedTuple
+
+from scipy.stats import norm
+from scipy.stats import t as student
+
+FEWEST_SAMPLES = 5
+Tasks = Sequence[Sequence[float]]  # each task's values
+
+
+class Interval(NamedTuple):
+    low: float
+    high: float
+
+
+class _Mean(NamedTuple):
+    value: float
+    variance: float
+    freedom: float  # by Welch's rule
+    count: float  # of equally weighted samples that would be as precise
+
+    @classmethod
+    def of(cls, tasks: Tasks) -> "_Mean":
+        overall = [value for own in tasks for value in own]
+        spreads = [own if len(own) > 1 else overall for own in tasks]  # one record shows no spread of its own
+        parts = [variance(spread) / len(own) / len(tasks) ** 2 for own, spread in zip(tasks, spreads, strict=True)]
+        shares = [part / (sum(parts) or 1) for part in parts]
+        inverse_freedom = sum(share**2 / (len(spread) - 1) for share, spread in zip(shares, spreads, strict=True))
+        freedom = 1 / max(inverse_freedom, 1 / (len(overall) - 1))
+        return cls(fmean(map(fmean, tasks)), sum(parts), freedom, len(tasks) ** 2 / sum(1 / len(own) for own in tasks))
+
+    @property
+    def half_width(self) -> float:
+        return float(student.ppf(0.975, self.freedom)) * math.sqrt(self.variance)
+
+
+def is_too_small(tasks: Tasks) -> bool:
+    return sum(map(len, tasks)) < FEWEST_SAMPLES
+
+
+def of_unbounded(tasks: Tasks) -> Interval:
+    """By Student's t."""
+    mean = _Mean.of(tasks)
+    return Interval(mean.value - mean.half_width, mean.value + mean.half_width)
+
+
+def of_score(tasks: Tasks) -> Interval:
+    """From 0 to 1. For scores of 0 or 1 alone, it is about Agresti and Coull's."""
+    return _with_added_samples(_Mean.of(tasks), {0: 2, 1: 2})
+
+
+def of_score_difference(tasks: Tasks) -> Interval:
+    """From -1 to 1. For scores of 0 or 1 alone, it is about Agresti and Min's."""
+    return _with_added_samples(_Mean.of(tasks), {-1: 0.5, 0: 1, 1: 0.5})
+
+
+def _with_added_samples(mean: _Mean, weights: dict[int, float]) -> Interval:
+    """Made-up samples at the range's ends stand for those that a small sample may have missed."""
+    count = mean.count + sum(weights.values())
+    centre = (mean.count * mean.value + sum(value * weight for value, weight in weights.items())) / count
+    squares = mean.count * ((mean.count - 1) * mean.variance + (mean.value - centre) ** 2)
+    squares += sum(weight * (value - centre) ** 2 for value, weight in weights.items())
+    half_width = float(norm.ppf(0.975)) * math.sqrt(squares) / count
+    low, high = min(mean.value, centre - half_width), max(mean.value, centre + half_width)
+    return Interval(max(low, min(weights)), min(high, max(weights)))
+
+
+def of_positive(tasks: Tasks) -> Interval:
+    """By Student's t on the mean's logarithm. The mean is above zero."""
+    return of_ratio(tasks, [[1.0] * len(own) for own in tasks])
+
+
+def of_ratio(tasks: Tasks, reference: Tasks) -> Interval:
+    """Of two positive means over the same samples."""
+    own_mean, other_mean = (fmean(map(fmean, side)) for side in (tasks, reference))
+    relative = [
+        [own / own_mean - other / other_mean for own, other in zip(*pair, strict=True)]
+        for pair in zip(tasks, reference, strict=True)
+    ]
+    factor = math.exp(min(_Mean.of(relative).half_width, 50))
+    return Interval(own_mean / other_mean / factor, own_mean / other_mean * factor)

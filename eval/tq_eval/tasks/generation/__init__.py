@@ -1,0 +1,1 @@
+"""Long answers to prompts that were read over the compressed cache."""
