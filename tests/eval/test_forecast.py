@@ -27,7 +27,7 @@ def dry_run(cli, monkeypatch, tmp_path):
 def test_the_papers_run_is_sized_with_nothing_loaded(dry_run, monkeypatch):
     monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", None)
     whole = dry_run()
-    assert figures(whole, "samples:") == [(110 + 3668) * 12, 110 + 3668, 12]
+    assert figures(whole, "samples:") == [(110 + 3668) * 14, 110 + 3668, 14]
     assert 16 + 13.6 < figures(whole, "peak memory:")[0] < 80  # the weights, and the longest prompt's full cache
     fewer = dry_run(*re.search(r"--methods \S+", whole)[0].split())
     assert figures(fewer, "samples:")[2] == 6

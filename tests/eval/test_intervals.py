@@ -47,7 +47,7 @@ CASES = {  # the interval, a sample of a size, and the truth
 @pytest.mark.parametrize("case", CASES)
 def test_coverage(case, size):
     (of, draw, truth), chance = CASES[case], np.random.default_rng(0)
-    found = [of(draw(chance, size).astype(float).tolist()) for _ in range(400)]
+    found = [of(draw(chance, size).astype(float).tolist()) for _ in range(1500)]
     coverage = np.mean([low <= truth <= high for low, high in found])
     assert coverage >= 0.91
     assert coverage <= 0.985 or np.prod(size) < 30  # a few bounded scores cannot rule out a rare, large change
@@ -65,7 +65,7 @@ def test_tasks_weigh_equally():
     [
         (Range.SCORE, [0.5, 1, 0], [0.5, 1, 0], "the same on all 3"),
         (Range.SCORE, [0, 1, 0], [1, 1, 0], "too few samples (3)"),
-        (Range.SCORE, [0] * 6, [1] * 6, "-1 to -0.36"),
+        (Range.SCORE, [0] * 6, [1] * 6, "-1 to -0.28"),
         (Range.POSITIVE, [1e-4] * 5 + [1], [0] * 6, "0.013 to 2.2"),
         (Range.POSITIVE, [1, 2, 3, 4, 5], [2, 4, 6, 8, 10], "0.5× to 0.5×"),
         (Range.POSITIVE, [-1e-17] * 5, [0] * 5, "none above rounding"),

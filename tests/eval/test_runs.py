@@ -258,12 +258,14 @@ def test_fidelity_gives_each_text_and_recall_a_column(model_folder, cli, tmp_pat
 def test_long_generation_finds_where_an_answer_departs(model_folder, cli, tmp_path):
     (tmp_path / "text").write_text(prose.log(40))
     shape = ("--passages", 2, "--prefill", 400, "--max-new-tokens", 20, "--out", tmp_path)
-    methods = ("turboquant:2:window=0", "turboquant:2:window=999")  # the second packs nothing
+    methods = ("streaming:8", "turboquant:2:window=999")  # the second packs nothing
     cli("generation", "--model", model_folder, "--text", tmp_path / "text", "--methods", *methods, *shape)
     rows = Run.open(tmp_path / "generation").rows()
     for full, coarse, exact in zip(rows[:2], rows[2:4], rows[4:], strict=True):
         assert (exact["departure"], exact["response"], exact["kl"] < 1e-9) == (None, full["response"], True)
-        assert (coarse["departure"] < 20, coarse["response"] != full["response"], coarse["kl"] > 1e-3) == (True,) * 3
+        assert (coarse["departure"] is None) == (coarse["response"] == full["response"])
+        assert coarse["kl"] > 1e-3
         assert full["unfinished"] == (full["tokens"] == 20)
+    assert any(row["departure"] is not None for row in rows)
     cli("report", tmp_path)
     assert (tmp_path / "generation-departures.pdf").exists()

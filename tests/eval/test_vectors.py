@@ -17,7 +17,7 @@ def test_recall_rises_with_bits_for_every_index(cli, tmp_path):
     np.save(tmp_path / "vectors.npy", np.asfortranarray(np.random.default_rng(0).normal(size=(700, 14))))
     cli("recall", "--vectors", tmp_path / "vectors.npy", "--queries", 200, "--out", tmp_path)
     rows = Run.open(tmp_path / "recall").rows()
-    assert len(rows) == 10
+    assert len(rows) == 14
     for two, four in zip(rows[::2], rows[1::2], strict=True):
         assert two["recall"][0] < four["recall"][0] < four["recall"][-1] == 1
         assert two["bytes"] < four["bytes"]

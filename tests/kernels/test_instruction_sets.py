@@ -1,12 +1,16 @@
 """The CPU's attention loops for every instruction set. Those that this CPU lacks are emulated."""
 
+import itertools
+
 import pytest
 import torch
+from transformers import MistralConfig
 
 from attending import build, check, one_width
-from helpers import exact_attention, relative_error
+from helpers import exact_attention, feed, relative_error
 from processors import NATIVE, assembly, in_floats, use_only, without_bytes
 from stores import add, backend_named, held, make_store, ragged
+from tq_hf import TurboQuantCache
 from tq_hf.spec.tables import curved_segment
 from tq_kernels import operations
 from tq_kernels.calls import Attention
@@ -105,6 +109,28 @@ def test_bytes_begin_at_so_many_visible_pages_whatever_the_room(monkeypatch, roo
     usual = output()
     without_bytes(monkeypatch)
     assert torch.equal(usual, output()) != in_bytes
+
+
+@needs_bytes
+@pytest.mark.parametrize("room", [None, 4000], ids=["growing", "fixed"])
+def test_bytes_follow_a_ring_as_it_wraps(monkeypatch, room):
+    sizes = {"head_dim": 128, "num_attention_heads": 4, "num_key_value_heads": 1, "num_hidden_layers": 1}
+    config, (keys, values) = MistralConfig(**sizes, sliding_window=1300), torch.randn(2, 1, 1, 3100, 128)
+    query = torch.randn(1, 4, 1, 128)
+
+    def outputs():
+        cache = TurboQuantCache(config, max_cache_len=room)
+        for start, stop in itertools.pairwise([0, 1500, 2000, 2300, 3100]):
+            feed(cache, keys[:, :, start:stop], values[:, :, start:stop], query)
+            layer = cache.layers[0]
+            assert layer.store.table_width * PAGE < 1500
+            output = attended(layer, query, lookback=1299)
+            yield output, exact_attention(query, layer.keys, layer.values, scale=0.05)
+
+    in_bytes = list(outputs())
+    without_bytes(monkeypatch)
+    for (output, expected), (in_words, _) in zip(in_bytes, outputs(), strict=True):
+        assert relative_error(in_words, expected) < 1e-4 < relative_error(output, expected) < BYTE_TOLERANCE
 
 
 def test_long_padded_rows_verify_a_draft_in_several_splits(monkeypatch):

@@ -10,7 +10,8 @@ PARTS = ["generate", "layer", "search", "model", "compiled", "serving", "prefixe
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--static", action="store_true", help="count the GPU kernel's instructions; needs no GPU")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that the benchmark runs")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="what to measure (default: all)")
+    about = "what to measure (default: all but large, a 3B model that takes 18 GB on a CPU)"
+    parser.add_argument("--parts", nargs="+", choices=[*PARTS, "large"], default=PARTS, help=about)
     add(parser, "--out", Path, "the folder for the JSON and the plot", Path("results"))
 
 

@@ -5,11 +5,11 @@ import contextlib
 import functools
 import gc
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, Cache, CompileConfig, StaticCache
+from transformers import AutoModelForCausalLM, Cache, CompileConfig, DynamicCache, StaticCache
 
 from tq_hf import TurboQuantCache
 from tq_hf.internals import PAGE, AdaptiveRecipe, held_bytes, without_cudnn
@@ -18,7 +18,7 @@ from ..running.methods import make_cache
 from ..running.models import next_logits
 from ..running.timing import Generation, timed_generate
 from .meters import Result, interleaved, peak_bytes, seconds
-from .shapes import STATIC, Size, Workload, contenders, fill, filled, label, ours, random_tokens
+from .shapes import DYNAMIC, STATIC, Size, Workload, contenders, fill, filled, label, ours, random_tokens
 
 
 def build(work: Workload, device: torch.device) -> Any:
@@ -60,18 +60,41 @@ def decode(work: Workload, network: Any, size: Size) -> Iterator[Result]:
 
 
 def tokens_in_turn(work: Workload, network: Any, size: Size) -> Iterator[Result]:
+    builders = {name: functools.partial(make_cache, method, network.config) for name, method in contenders().items()}
+    return _tokens_in_turn(work, network, size, builders, case=f"{work.model_name} token, {label(size)}")
+
+
+def beside_both_stock_caches(work: Workload, device: torch.device) -> Iterator[Result]:
+    """Nothing is compiled."""
+    network, size = build(work, device), work.decode_sizes[0]
+    builders = {
+        DYNAMIC: lambda: DynamicCache(config=work.model),
+        STATIC: lambda: StaticCache(work.model, max_cache_len=size[1] + work.steps + 1),
+        ours(4): lambda: TurboQuantCache(work.model),
+    }
+    with without_cudnn():
+        for result in _tokens_in_turn(work, network, size, builders, case=f"{work.model_name} step, {label(size)}"):
+            result.note = f"{size[0] / result.median:.2f} tokens a second"
+            yield result
+
+
+def _tokens_in_turn(
+    work: Workload, network: Any, size: Size, builders: Mapping[str, Callable[[], Cache]], *, case: str
+) -> Iterator[Result]:
     """The caches take turns at every token, since a shared CPU's speed drifts by more than they differ."""
     token, rounds = torch.ones((size[0], 1), dtype=torch.long), collections.defaultdict(list)
+    history = random_tokens(network.config, size, dtype=network.dtype, device=network.device)
     for _ in range(work.model_rounds):
-        caches = {name: _filled(network, method, size) for name, method in contenders().items()}
+        caches = {name: fill(builder(), *history) for name, builder in builders.items()}
         totals = dict.fromkeys(caches, 0.0)
         for step in range(-1, work.steps):  # the first warms up
             for name, cache in caches.items():
                 totals[name] += (step >= 0) * seconds(functools.partial(next_logits, network, token, cache))
         for name, total in totals.items():
             rounds[name].append(total / work.steps)
+        del caches, cache  # before the next are filled
     for name, samples in rounds.items():
-        yield Result.of_seconds(f"{work.model_name} token, {label(size)}", name, samples)
+        yield Result.of_seconds(case, name, samples)
 
 
 def compiled(work: Workload, network: Any) -> Iterator[Result]:

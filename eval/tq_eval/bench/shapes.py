@@ -1,7 +1,7 @@
 """The shapes that are timed, and caches filled with random tokens in them."""
 
 import importlib.util
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -47,6 +47,18 @@ def _smollm2() -> LlamaConfig:
         num_attention_heads=9,
         num_key_value_heads=3,
         vocab_size=49152,
+        tie_word_embeddings=True,
+    )
+
+
+def _smollm3() -> LlamaConfig:
+    return _llama(
+        num_hidden_layers=36,
+        hidden_size=2048,
+        intermediate_size=11008,
+        num_attention_heads=16,
+        num_key_value_heads=4,
+        vocab_size=128256,
         tie_word_embeddings=True,
     )
 
@@ -131,6 +143,13 @@ def workload(device: torch.device, quick: bool) -> Workload:
         decode_sizes=((1, 4096), (1, 256)),
         prefill_tokens=2048,
     )
+
+
+def large_workload(work: Workload, quick: bool) -> Workload:
+    """A model that is large for a CPU."""
+    if quick:
+        return work
+    return replace(work, model_name="SmolLM3-3B", model=_smollm3(), decode_sizes=((1, 16000),), steps=8)
 
 
 def ours(bits: float) -> str:

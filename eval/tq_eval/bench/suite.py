@@ -18,10 +18,12 @@ from ..running.runs import environment
 from . import generating, layer, model, prefixes, restarts, search, serving
 from .meters import Result, bandwidth_ceiling
 from .plot import bar_chart
-from .shapes import BASELINES, Workload, workload
+from .shapes import BASELINES, Workload, large_workload, workload
 
 
-def _cases(work: Workload, device: torch.device, part: str, network: Callable[[], Any]) -> Iterator[Iterator[Result]]:
+def _cases(
+    work: Workload, device: torch.device, part: str, network: Callable[[], Any], *, quick: bool
+) -> Iterator[Iterator[Result]]:
     if part == "generate":
         yield generating.generate(work, network())
     elif part == "layer":
@@ -45,6 +47,8 @@ def _cases(work: Workload, device: torch.device, part: str, network: Callable[[]
     elif part == "prefixes" and SUPPORTS_BATCHING:
         yield prefixes.first_tokens(work, network())
         yield prefixes.resident_documents(work, device)
+    elif part == "large":
+        yield model.beside_both_stock_caches(large_workload(work, quick), device)
     elif part == "restarts":
         yield restarts.first_tokens(work, network())
         yield restarts.look_up(work)
@@ -110,7 +114,7 @@ def run_bench(out: Path, quick: bool, parts: list[str]) -> None:
     )
     network = functools.cache(lambda: model.build(work, device))
     for part in parts:
-        for results in _part_results(_cases(work, device, part, network), part):
+        for results in _part_results(_cases(work, device, part, network, quick=quick), part):
             rows = _with_ratios(results)
             print(f"\n{_table(rows, ceiling)}", flush=True)
             report["results"] += rows

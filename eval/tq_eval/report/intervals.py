@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from statistics import fmean, variance
+from statistics import fmean
 from typing import NamedTuple
 
-from scipy.stats import norm
-from scipy.stats import t as student
+import numpy as np
+from scipy.special import stdtrit
 
 FEWEST_SAMPLES = 5
 Tasks = Sequence[Sequence[float]]  # each task's values
@@ -21,13 +21,14 @@ class _Mean(NamedTuple):
     value: float
     variance: float
     freedom: float  # by Welch's rule
-    count: float  # of equally weighted samples that would be as precise
+    samples: float  # of equally weighted samples that would be as precise
 
     @classmethod
     def of(cls, tasks: Tasks) -> "_Mean":
         overall = [value for own in tasks for value in own]
         spreads = [own if len(own) > 1 else overall for own in tasks]  # one record shows no spread of its own
-        parts = [variance(spread) / len(own) / len(tasks) ** 2 for own, spread in zip(tasks, spreads, strict=True)]
+        variances = [float(np.var(spread, ddof=1)) for spread in spreads]
+        parts = [variance / len(own) / len(tasks) ** 2 for own, variance in zip(tasks, variances, strict=True)]
         shares = [part / (sum(parts) or 1) for part in parts]
         inverse_freedom = sum(share**2 / (len(spread) - 1) for share, spread in zip(shares, spreads, strict=True))
         freedom = 1 / max(inverse_freedom, 1 / (len(overall) - 1))
@@ -35,7 +36,12 @@ class _Mean(NamedTuple):
 
     @property
     def half_width(self) -> float:
-        return float(student.ppf(0.975, self.freedom)) * math.sqrt(self.variance)
+        return _quantile(self.freedom) * math.sqrt(self.variance)
+
+
+def _quantile(freedom: float) -> float:
+    """Of Student's t."""
+    return float(stdtrit(freedom, 0.975))
 
 
 def is_too_small(tasks: Tasks) -> bool:
@@ -49,22 +55,22 @@ def of_unbounded(tasks: Tasks) -> Interval:
 
 
 def of_score(tasks: Tasks) -> Interval:
-    """From 0 to 1. For scores of 0 or 1 alone, it is about Agresti and Coull's."""
+    """From 0 to 1. For scores of 0 or 1 alone, it is near Agresti and Coull's."""
     return _with_added_samples(_Mean.of(tasks), {0: 2, 1: 2})
 
 
 def of_score_difference(tasks: Tasks) -> Interval:
-    """From -1 to 1. For scores of 0 or 1 alone, it is about Agresti and Min's."""
+    """From -1 to 1. For scores of 0 or 1 alone, it is near Agresti and Min's."""
     return _with_added_samples(_Mean.of(tasks), {-1: 0.5, 0: 1, 1: 0.5})
 
 
 def _with_added_samples(mean: _Mean, weights: dict[int, float]) -> Interval:
     """Made-up samples at the range's ends stand for those that a small sample may have missed."""
-    count = mean.count + sum(weights.values())
-    centre = (mean.count * mean.value + sum(value * weight for value, weight in weights.items())) / count
-    squares = mean.count * ((mean.count - 1) * mean.variance + (mean.value - centre) ** 2)
+    count = mean.samples + sum(weights.values())
+    centre = (mean.samples * mean.value + sum(value * weight for value, weight in weights.items())) / count
+    squares = mean.samples * ((mean.samples - 1) * mean.variance + (mean.value - centre) ** 2)
     squares += sum(weight * (value - centre) ** 2 for value, weight in weights.items())
-    half_width = float(norm.ppf(0.975)) * math.sqrt(squares) / count
+    half_width = _quantile(count - 1) * math.sqrt(squares) / count
     low, high = min(mean.value, centre - half_width), max(mean.value, centre + half_width)
     return Interval(max(low, min(weights)), min(high, max(weights)))
 

@@ -25,7 +25,8 @@ class Looks:
         self._families: dict[str, list[str]] = {}
         for method in sorted(set(methods)):
             self._families.setdefault(Name.parse(method).family, []).append(method)
-        self._labels, self._places = labels, {}
+        self._labels = labels
+        self._places: dict[str, int] = {}  # among the colours, by family
         for family in self._families:
             head = family.partition(":")[0]
             is_first = head in _FIRST and _FIRST.index(head) not in self._places.values()
