@@ -125,7 +125,7 @@ def test_bytes_follow_a_ring_as_it_wraps(monkeypatch, room):
             layer = cache.layers[0]
             assert layer.store.table_width * PAGE < 1500
             output = attended(layer, query, lookback=1299)
-            yield output, exact_attention(query, layer.keys, layer.values, scale=0.05)
+            yield output, exact_attention(query, layer.keys, layer.values, scale=0.11)
 
     in_bytes = list(outputs())
     without_bytes(monkeypatch)
