@@ -34,11 +34,17 @@ def flips(chance, size):
     return chance.choice([-1.0, 0.0, 1.0], size, p=[0.25, 0.7, 0.05])
 
 
+def unlike_texts(chance, size):
+    levels = np.geomspace(1, 10, size[0])[:, None]
+    return chance.lognormal(0, 0.5, size) * levels / levels.mean()
+
+
 CASES = {  # the interval, a sample of a size, and the truth
     "recall": (intervals.of_score, lambda chance, size: chance.binomial(1, 0.7, size), 0.7),
     "changed recall": (intervals.of_score_difference, flips, -0.2),
     "changed F1": (intervals.of_score_difference, lambda chance, size: flips(chance, size) * chance.random(size), -0.1),
     "KL": (intervals.of_positive, lambda chance, size: chance.lognormal(-6, 0.5, size), np.exp(-6 + 0.125)),
+    "KL of unlike texts": (intervals.of_positive, unlike_texts, np.exp(0.125)),
     "unbounded": (intervals.of_unbounded, lambda chance, size: chance.normal(3, 2, size), 3),
 }
 

@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 FEWEST_SAMPLES = 5
+_NEGLIGIBLE = 1e-9  # a task's KL, over the mean of all
 Tasks = Sequence[Sequence[float]]  # each task's values
 
 
@@ -76,16 +77,32 @@ def _with_added_samples(mean: _Mean, weights: dict[int, float]) -> Interval:
 
 
 def of_positive(tasks: Tasks) -> Interval:
-    """By Student's t on the mean's logarithm. The mean is above zero."""
-    return of_ratio(tasks, [[1.0] * len(own) for own in tasks])
+    """The mean is above zero."""
+    mean = fmean(map(fmean, tasks))
+    relative = [np.array(own) / mean for own in tasks]
+    return _around(mean, deviations=relative, sizes=relative)
 
 
 def of_ratio(tasks: Tasks, reference: Tasks) -> Interval:
     """Of two positive means over the same samples."""
     own_mean, other_mean = (fmean(map(fmean, side)) for side in (tasks, reference))
-    relative = [
-        [own / own_mean - other / other_mean for own, other in zip(*pair, strict=True)]
-        for pair in zip(tasks, reference, strict=True)
+    pairs = [
+        (np.array(own) / own_mean, np.array(other) / other_mean) for own, other in zip(tasks, reference, strict=True)
     ]
-    factor = math.exp(min(_Mean.of(relative).half_width, 50))
-    return Interval(own_mean / other_mean / factor, own_mean / other_mean * factor)
+    deviations, sizes = [own - other for own, other in pairs], [(own + other) / 2 for own, other in pairs]
+    return _around(own_mean / other_mean, deviations=deviations, sizes=sizes)
+
+
+def _around(estimate: float, *, deviations: list[np.ndarray], sizes: list[np.ndarray]) -> Interval:
+    """By Student's t on its logarithm. The arrays are each task's, relative to the estimate.
+
+    A KL's spread grows with its size, so tasks share one relative spread. Two samples a task then tell enough.
+    """
+    if all(len(own) == 1 for own in deviations):
+        deviations, sizes = [np.concatenate(deviations)], [np.concatenate(sizes)]
+    counts, scales = np.array(list(map(len, deviations))), np.array([max(own.mean(), _NEGLIGIBLE) for own in sizes])
+    freedom = int((counts - 1).sum())
+    relative_variance = (counts * np.array(list(map(np.var, deviations))) / scales**2).sum() / freedom
+    variance = relative_variance * (scales**2 / counts).sum() / len(counts) ** 2
+    factor = math.exp(min(_quantile(freedom) * math.sqrt(variance), 50))
+    return Interval(estimate / factor, estimate * factor)
