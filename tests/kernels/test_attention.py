@@ -81,7 +81,7 @@ def test_long_context_with_several_pages_a_split(backend, monkeypatch):
     check(backend, build(backend, 16, 2500, window=0, sinks=40), 3 * torch.randn(1, 2, 1, 16))
 
 
-@pytest.mark.parametrize(("length", "threads"), [(300, 1), (2500, 5)])
+@pytest.mark.parametrize(("length", "threads"), [(2500, 1), (8500, 5)])
 def test_numba_splits_only_a_long_context_among_threads(length, threads, monkeypatch):
     without_bytes(monkeypatch)
     layer, run = build("numba", 64, length), mock.Mock(wraps=numba_backend.attend.run)

@@ -10,7 +10,7 @@ from attending import build, check, one_width
 from helpers import exact_attention, feed, relative_error
 from processors import NATIVE, assembly, in_floats, use_only, without_bytes
 from stores import add, backend_named, held, make_store, ragged
-from tq_hf import TurboQuantCache
+from tq_hf import TurboQuantCache, VectorIndex
 from tq_hf.spec.tables import curved_segment
 from tq_kernels import operations
 from tq_kernels.calls import Attention
@@ -76,6 +76,15 @@ def test_the_loops_compile_for_an_early_processor_that_gets_them(name, family, c
     for loop in (integer_loops.add_scores, integer_loops.add_weighted):
         variant = products.variant_of(loop, curved_segment(32, 3, trellis=True), 1, name)
         assert product in assembly(variant, triple=f"{family}-linux-gnu", cpu=cpu)
+
+
+@pytest.mark.parametrize(("bits", "size"), [(2, 1e-20), (4, 1e20)])
+@pytest.mark.usefixtures("tolerance")
+def test_an_index_scores_a_query_alone_as_it_does_in_a_batch(bits, size):
+    index, queries = VectorIndex(96, bits, metric="ip"), size * torch.randn(8, 96)
+    index.add(torch.randn(300, 96))
+    alone, in_a_batch = index.search(queries[0], 300)[0][0], index.search(queries, 300)[0][0]
+    assert relative_error(alone / size, in_a_batch / size) < 1e-4
 
 
 def test_a_cpu_with_no_known_instruction_set_attends_in_floats(monkeypatch):

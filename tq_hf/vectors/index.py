@@ -146,14 +146,16 @@ class VectorIndex:
         return scores.numpy(), ids.numpy()
 
     def _best(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        best = queries[:, :0]
-        slots = best.long()
+        found = None
         for first, scores in pages.scores(self._pool, queries, range(self._count)):
             self._centres.correct(scores, queries, first)
-            top, places = scores.topk(min(k, scores.shape[1]))
-            best, kept = torch.cat([best, top], 1).topk(min(k, best.shape[1] + top.shape[1]))
-            slots = torch.cat([slots, places + first], 1).gather(1, kept)
-        return best, slots
+            best, slots = scores.topk(min(k, scores.shape[1]))
+            if found is not None:
+                best, kept = torch.cat([found[0], best], 1).topk(min(k, found[0].shape[1] + best.shape[1]))
+                slots = torch.cat([found[1], slots + first], 1).gather(1, kept)
+            found = best, slots
+        assert found is not None
+        return found
 
     def _resize(self, capacity: int) -> None:
         if capacity != len(self._pool.pages):

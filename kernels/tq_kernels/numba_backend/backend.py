@@ -22,7 +22,7 @@ from .pack import PackCall, pack
 from .softmax import AttendCall
 from .views import batch_view, store_view, tensor_view
 
-_FEWEST_SHARED_PRODUCTS = 1 << 18  # multiply-adds; for fewer, waking the threads costs more than it saves
+_FEWEST_SHARED_PRODUCTS = 1 << 22  # multiply-adds; for fewer, waking the threads costs more than it saves
 _PAGES_A_SPLIT = 8  # each split folds the query anew, and fewer would not pay for that
 _APPEND_SPANS, _APPEND_KEYS, _APPEND_VALUES = slots_of(AppendCall, "batch", "keys", "values")
 _PACK_SPANS, _PACK_QUERY, _PACK_SCRATCH = slots_of(PackCall, "batch", "query", "scratch")
@@ -180,19 +180,33 @@ class NumbaBackend(Backend):
         sums = min(instructions.accumulators, instructions.words // 2) * 3 // 4  # its factors need registers too
         variant = products.variant_of(integer_loops.only_products, Segment(0, 1), sums, instructions.name)
         words, result = torch.ones(steps, instructions.words, dtype=torch.int16), torch.empty(blocks, LANES)
-        unused = dict.fromkeys(codes.ProductCall._fields, 0)
+        unused: dict[str, Any] = dict.fromkeys(codes.ProductCall._fields, 0)
 
         def run() -> None:
             own = {"codes": words.data_ptr(), "result": result.data_ptr(), "result_stride": LANES, "streams": steps}
-            call = codes.ProductCall(**unused | own | {"product": products.address_of(variant), "blocks": blocks})
+            call = codes.ProductCall(**unused | own | {"product": products.unrounded(variant), "blocks": blocks})
             codes.products.run(to_slots(call), torch.get_num_threads())
 
         return run, blocks * words.numel() * instructions.per_word * sums
 
     def unpack(self, blocks: Blocks, codec: Codec, levels: Tensor) -> Tensor:
         coords = levels.new_empty((len(blocks.codes), codec.coords, PAGE))
-        for index in range(len(codec.segments)):
-            _run_products(float_loops.unpack, blocks, codec, levels, index, None, coords[:, codec.first_coord(index) :])
+        for index, segment in enumerate(codec.segments):
+            call = codes.ProductCall(
+                product=products.unrounded(products.variant_of(float_loops.unpack, segment, queries=1)),
+                blocks=len(coords),
+                codes=blocks.codes[:, codec.first_word(index) :].data_ptr(),
+                codes_stride=blocks.codes.stride(0),
+                scales=blocks.scales[:, index].data_ptr(),
+                scales_stride=blocks.scales.stride(0),
+                levels=levels[index].data_ptr(),
+                streams=segment.channels // 2,
+                queries=0,
+                given=0,
+                result=coords[:, codec.first_coord(index) :].data_ptr(),
+                result_stride=coords.stride(0),
+            )
+            codes.products.run(to_slots(call), torch.get_num_threads())
         return coords.mT
 
     def encode(self, pool: Pool, segment: int, start: int, coords: Tensor) -> None:
@@ -215,40 +229,27 @@ class NumbaBackend(Backend):
     def score(self, pool: Pool, folded: Tensor) -> Tensor:
         if len(folded) > MOST_QUERIES:  # decoding once for a BLAS product then beats unpacking again
             return super().score(pool, folded)
-        codec = pool.codebook.plan.codec(0)
-        scores = folded.new_zeros((len(pool.pages), len(folded), PAGE))
+        pages, plan, queries = pool.pages, pool.codebook.plan, len(folded)
+        codec, scores = plan.codec(0), folded.new_zeros((len(pages), queries, PAGE))
         for index, segment in enumerate(codec.segments):
             own = folded.narrow(1, codec.first_coord(index), segment.channels).contiguous()
-            _run_products(
-                float_loops.add_scores, pool.block(0), codec, pool.codebook.tables(codec).levels, index, own, scores
+            call = codes.ProductCall(
+                product=products.fastest(segment, KEYS, queries, in_bytes=False),
+                blocks=len(scores),
+                codes=pages.data_ptr() + codec.first_word(index) * pages.itemsize,
+                codes_stride=pages.stride(0),
+                scales=pages.data_ptr() + (codec.code_words + index * PAGE) * pages.itemsize,
+                scales_stride=pages.stride(0),
+                levels=pool.codebook.tables(codec).levels[index].data_ptr(),
+                streams=segment.channels // 2,
+                queries=queries,
+                given=own.data_ptr(),
+                result=scores.data_ptr(),
+                result_stride=queries * PAGE,
             )
+            is_shared = scores.numel() * segment.channels >= _FEWEST_SHARED_PRODUCTS
+            codes.products.run(to_slots(call), torch.get_num_threads() if is_shared else 1)
         return scores.transpose(0, 1).flatten(1)
 
     def pages_to_score(self, folded: Tensor) -> int:
         return super().pages_to_score(folded) if len(folded) > MOST_QUERIES else 1024
-
-
-def _run_products(
-    loop: Callable[..., None],
-    blocks: Blocks,
-    codec: Codec,
-    levels: Tensor,
-    index: int,
-    given: Tensor | None,
-    result: Tensor,
-) -> None:
-    segment = codec.segments[index]
-    call = codes.ProductCall(
-        product=products.address_of(products.variant_of(loop, segment, queries=1 if given is None else len(given))),
-        blocks=len(blocks.codes),
-        codes=blocks.codes[:, codec.first_word(index) :].data_ptr(),
-        codes_stride=blocks.codes.stride(0),
-        scales=blocks.scales[:, index].data_ptr(),
-        scales_stride=blocks.scales.stride(0),
-        levels=levels[index].data_ptr(),
-        streams=segment.channels // 2,
-        given=_address(given),
-        result=result.data_ptr(),
-        result_stride=result.stride(0),
-    )
-    codes.products.run(to_slots(call), torch.get_num_threads())

@@ -5,8 +5,9 @@ from typing import NamedTuple
 from ..format import PAGE
 from .encode import Coords, encode_segment
 from .loops import Operands
-from .memory import Bytes, Floats, Ints, Longs, Words, offset, reader
-from .products import run_product
+from .memory import Bytes, Floats, Ints, Longs, Words, offset, reader, stack_floats
+from .numbers import round_query
+from .products import Product, run_product
 from .runtime import Kernel, next_task
 from .views import read_entry
 
@@ -26,7 +27,7 @@ class EncodeCall(NamedTuple):
 class ProductCall(NamedTuple):
     """One inner loop over the same segment of many blocks. Strides are from block to block."""
 
-    product: int
+    product: Product
     blocks: int
     codes: Words
     codes_stride: int
@@ -34,6 +35,7 @@ class ProductCall(NamedTuple):
     scales_stride: int
     levels: Floats
     streams: int
+    queries: int
     given: Floats
     result: Floats
     result_stride: int
@@ -65,6 +67,10 @@ _BLOCKS_A_TASK = 8
 @Kernel
 def products(arguments: Bytes, progress: Longs, thread: int) -> None:
     call = _read_product_call(arguments, 0)
+    rounding, channels = call.product.rounding, 2 * call.streams
+    rounded = stack_floats(call.queries * channels)
+    for query in range(call.queries if rounding.per_word else 0):
+        round_query(offset(call.given, query * channels), channels, rounding, offset(rounded, query * channels))
     while True:
         first = next_task(progress) * _BLOCKS_A_TASK
         if first >= call.blocks:
@@ -76,7 +82,7 @@ def products(arguments: Bytes, progress: Longs, thread: int) -> None:
                 scales=offset(call.scales, block * call.scales_stride),
                 levels=call.levels,
                 streams=call.streams,
-                given=call.given,
+                given=rounded if rounding.per_word else call.given,
                 result=offset(call.result, block * call.result_stride),
             )
-            run_product(call.product, operands)
+            run_product(call.product.address, operands)

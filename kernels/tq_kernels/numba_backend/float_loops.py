@@ -51,8 +51,9 @@ def add_scores(loop: Loop) -> None:
     for first in range(0, GROUPS, together):
         places = [(group, query) for group in range(first, first + together) for query in range(loop.queries)]
         sums = {place: cgutils.alloca_once_value(builder, constant(FLOAT, 0.0)) for place in places}
+        read = loop.reader()
         with cgutils.for_range(builder, operands.streams) as stream:
-            level_bits = loop.level_bits(stream.index)
+            level_bits = read(stream.index)
             for half in range(2):
                 for (group, query), total in sums.items():
                     factor = loop.splat(builder.load(loop.at(loop.query(query), loop.channel(half, stream.index))))
@@ -73,8 +74,9 @@ def add_weighted(loop: Loop) -> None:
         weights = builder.fmul(loop.load(operands.given, slot, vector(FLOAT)), loop.scales(slot % PAGE // LANES))
         loop.store(scaled, slot, loop.shuffle(weights, _EVENS_FIRST))
     for half in range(2):
+        read = loop.reader()
         with cgutils.for_range(builder, operands.streams) as stream:
-            sums, level_bits = [constant(FLOAT, -0.0)] * loop.queries, loop.level_bits(stream.index)
+            sums, level_bits = [constant(FLOAT, -0.0)] * loop.queries, read(stream.index)
             for group in range(GROUPS):
                 levels = _levels(loop, *level_bits(half, group))
                 for query in range(loop.queries):
@@ -89,9 +91,10 @@ def add_weighted(loop: Loop) -> None:
 def unpack(loop: Loop) -> None:
     """result [channels, PAGE] = coords.T."""
     for half in range(2):
+        read = loop.reader()
         with cgutils.for_range(loop.builder, loop.operands.streams) as stream:
             result = loop.at(loop.operands.result, loop.times(loop.channel(half, stream.index), PAGE))
-            level_bits = loop.level_bits(stream.index)
+            level_bits = read(stream.index)
             for group in range(GROUPS):
                 levels = loop.shuffle(_levels(loop, *level_bits(half, group)), _IN_ORDER)
                 loop.store(result, group * LANES, loop.builder.fmul(levels, loop.scales(group)))

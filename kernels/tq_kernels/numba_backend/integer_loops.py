@@ -44,6 +44,13 @@ def _numbers(loop: Loop, side: int, codes: Sequence[tuple[Any, int]]) -> Any:
     return builder.mul(odd, builder.add(size, each(2 << segment.curve)))
 
 
+def _group_sets(loop: Loop, size: int) -> list[range]:
+    """Groups to take together. As far as can be, their codes come from the same words."""
+    if loop.segment.trellis:
+        return [range(first, GROUPS, GROUPS // size) for first in range(GROUPS // size)]
+    return [range(first, first + size) for first in range(0, GROUPS, size)]
+
+
 def _prefetch_pair(loop: Loop, pair: Any, words: range) -> None:
     """A share of these words of the next block, so that it arrives evenly and in order while this one is worked on."""
     first = loop.times(loop.operands.streams, words.start * LANES)
@@ -58,10 +65,10 @@ def _score_sums(loop: Loop, groups: range, tokens: Sequence[int], prefetched: ra
     places = [(group, query) for group in groups for query in range(loop.queries)]
     sums = {place: cgutils.alloca_once_value(builder, instructions.no_sums()) for place in places}
     stream_pairs = builder.lshr(loop.operands.streams, INT64(1))
-    order = [token + stream * LANES for token in tokens for stream in range(2)]
+    read = loop.reader([token + stream * LANES for token in tokens for stream in range(2)])
     with cgutils.for_range(builder, stream_pairs) as pair:
         _prefetch_pair(loop, pair.index, prefetched)
-        level_bits = loop.level_bits(loop.times(pair.index, 2), _PAIR_WORDS, order)
+        level_bits = read(loop.times(pair.index, 2))
         for first in range(0, 2, instructions.per_word):
             halves = range(first, first + instructions.per_word)
             numbers = {group: _numbers(loop, KEYS, [level_bits(half, group) for half in halves]) for group in groups}
@@ -83,10 +90,10 @@ def add_scores(loop: Loop) -> None:
     shares = itertools.starmap(
         range, itertools.pairwise(loop.segment.width * nth // passes for nth in range(passes + 1))
     )
-    for first in range(0, GROUPS, together):
-        parts = [_score_sums(loop, range(first, first + together), tokens, next(shares)) for tokens in token_sets]
+    for groups in _group_sets(loop, together):
+        parts = [_score_sums(loop, groups, tokens, next(shares)) for tokens in token_sets]
         # All are read before any score is written, or LLVM would read them again after each.
-        scales = {group: loop.scales(group) for group in range(first, first + together)}
+        scales = {group: loop.scales(group) for group in groups}
         units, starts = (
             [loop.splat(loop.load(loop.query(query), field, FLOAT)) for query in range(loop.queries)]
             for field in range(2)
@@ -107,14 +114,6 @@ class _Weights(NamedTuple):
     start: Any  # the sums that cancel the scheme's middle
 
 
-def _group_sets(loop: Loop) -> list[range]:
-    """The groups whose numbers share a word. As far as can be, their codes do too."""
-    per_word = loop.instructions.per_word
-    if loop.segment.trellis:
-        return [range(first, GROUPS, GROUPS // per_word) for first in range(GROUPS // per_word)]
-    return [range(first, first + per_word) for first in range(0, GROUPS, per_word)]
-
-
 def _round_weights(loop: Loop, query: int) -> _Weights:
     builder, instructions = loop.builder, loop.instructions
     scheme, words = scheme_of(loop.segment, VALUES, instructions), instructions.words
@@ -133,7 +132,7 @@ def _round_weights(loop: Loop, query: int) -> _Weights:
     bits = [builder.bitcast(weights, vector(INT32)) for weights in (constant(FLOAT, TINY), *bounded)]
     peak = builder.bitcast(loop.reduce(larger, functools.reduce(larger, bits)), FLOAT)
     gain, excess, rounded = loop.splat(builder.fdiv(FLOAT(largest), peak)), instructions.no_sums(), []
-    for groups in _group_sets(loop):
+    for groups in _group_sets(loop, instructions.per_word):
         # Adding 2^23 rounds to a whole number, and leaves it in the low bits.
         sums = (loop.multiply_add(scaled[group], gain, constant(FLOAT, 2.0**23)) for group in groups)
         whole, *high = (builder.bitcast(own, vector(INT16, 2 * LANES)) for own in sums)
@@ -150,14 +149,15 @@ def add_weighted(loop: Loop) -> None:
     """result += given [queries, PAGE] · coords, each lane summing its own tokens. `Loop.sums` has its layout."""
     builder, instructions = loop.builder, loop.instructions
     weights = [_round_weights(loop, query) for query in range(loop.queries)]
-    floats = vector(FLOAT, instructions.words // 2)
+    group_sets = _group_sets(loop, instructions.per_word)
+    floats, read = vector(FLOAT, instructions.words // 2), loop.reader(range(instructions.words))
     with cgutils.for_range(builder, builder.lshr(loop.operands.streams, INT64(1))) as pair:
         _prefetch_pair(loop, pair.index, range(loop.segment.width))
         for member in range(0, 2, instructions.words // LANES):
             stream = builder.add(loop.times(pair.index, 2), INT64(member))
-            level_bits = loop.level_bits(stream, instructions.words)
+            level_bits = read(stream)
             for half in range(2):
-                codes = ([level_bits(half, group) for group in groups] for groups in _group_sets(loop))
+                codes = ([level_bits(half, group) for group in groups] for groups in group_sets)
                 numbers = [_numbers(loop, VALUES, own) for own in codes]
                 for query, own in enumerate(weights):
                     sums = instructions.add_products(loop, own.start, list(zip(own.rounded, numbers, strict=True)))
@@ -169,7 +169,7 @@ def add_weighted(loop: Loop) -> None:
 def only_products(loop: Loop) -> None:
     """Multiplies each word of the codes by `queries` vectors and does nothing else, to show what the processor can."""
     builder, instructions, operands = loop.builder, loop.instructions, loop.operands
-    kind, together = vector(INT16, instructions.words), len(_group_sets(loop))
+    kind, together = vector(INT16, instructions.words), GROUPS // instructions.per_word
     factors = [loop.load(operands.codes, query, kind) for query in range(loop.queries)]
     sums = [cgutils.alloca_once_value(builder, instructions.no_sums()) for _ in factors]
     with cgutils.for_range(builder, builder.udiv(operands.streams, INT64(together))) as step:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ..bitpack import WORD_BITS
 from ..format import GROUPS, LANES, Segment
 from .memory import Floats, Words
+from .private import cgutils
 from .simd import INT16, INT64, Emitter, constant, vector
 
 MOST_QUERIES = 4  # that share one unpacking: their accumulators fill half of AVX2's registers
@@ -63,27 +64,28 @@ class Loop(Emitter):
         row = self.builder.add(self.times(self.operands.streams, word), stream)
         return self.load(self.operands.codes, self.times(row, LANES), vector(INT16, count))
 
-    def earlier_path(self, stream: Any, back: int, count: int) -> Any:
-        """A trellis's path bits so many streams before, where `words` would have those of `stream`."""
-        parts = []
-        for member in range(count // LANES):
-            earlier = self.builder.add(stream, INT64(member - back))
-            exists = self.builder.icmp_signed(">=", earlier, INT64(0))
-            words = self.words(self.segment.width - 1, self.builder.select(exists, earlier, stream))
-            parts.append(self.builder.select(exists, words, constant(INT16, self.segment.trellis.word_before)))
-        return self.shuffle(parts[0], range(count), parts[-1])
+    def reader(self, order: Sequence[int] = range(LANES)) -> Callable[[Any], LevelBits]:
+        """For one pass over the streams, from the first on. `order` picks among the words of one stream, or of two."""
+        builder, trellis = self.builder, self.segment.trellis
+        is_of_two = max(order) >= LANES
+        # A trellis needs the path bits of the two streams before, so those of the latest reads are kept.
+        start = constant(INT16, trellis.word_before, len(order))
+        latest, before_latest = (cgutils.alloca_once_value(builder, start) for _ in range(2))
 
-    def level_bits(self, stream: Any, count: int = LANES, order: Sequence[int] = ()) -> LevelBits:
-        """For `count` words from this stream on, taken in this order."""
+        def read(stream: Any) -> LevelBits:
+            count = 2 * LANES if is_of_two else LANES
+            words = [self.shuffle(self.words(word, stream, count), order) for word in range(self.segment.width)]
+            if not trellis:
+                return functools.partial(self._from_stream, words)
+            path, before, before_that = words[-1], builder.load(latest), builder.load(before_latest)
+            builder.store(before, before_latest)
+            builder.store(path, latest)
+            if is_of_two:
+                one_stream_back = [order.index(word ^ LANES) + len(order) * (word >= LANES) for word in order]
+                before, before_that = self.shuffle(before, one_stream_back, path), before
+            return self._from_trellis(words, before, before_that)
 
-        def arranged(words: Any) -> Any:
-            return self.shuffle(words, order) if order else words
-
-        words = [arranged(self.words(word, stream, count)) for word in range(self.segment.width)]
-        if not self.segment.trellis:
-            return functools.partial(self._from_stream, words)
-        earlier = [arranged(self.earlier_path(stream, back, count)) for back in (1, 2)]
-        return self._from_trellis(words, *earlier)
+        return read
 
     def _from_stream(self, words: list[Any], half: int, group: int) -> tuple[Any, int]:
         word, shift = divmod((half * GROUPS + group) * self.segment.width, WORD_BITS)

@@ -7,6 +7,7 @@ In bytes all three are rounded. AVX2 adds their products in 16 bits: those of a 
 lane's tokens in all groups. So these sums set the units. AVX-512 takes the same numbers, and gives the same result.
 """
 
+import functools
 from typing import NamedTuple
 
 from numba import float32, int16
@@ -81,6 +82,7 @@ def can_take(instructions: InstructionSet, segment: Segment, side: int) -> bool:
     return _whole_levels(segment)[-1] * LARGEST_WORD * (PAGE // SUM_LANES) < 1 << 31
 
 
+@functools.cache
 def rounding_of(segment: Segment, instructions: InstructionSet) -> Rounding:
     scheme = scheme_of(segment, KEYS, instructions)
     top_number = max(scheme.table or _whole_levels(segment))

@@ -84,15 +84,20 @@ def instructions_for(segment: Segment, side: int, *, in_bytes: bool) -> Instruct
     return next((own for own in allowed if can_take(own, segment, side)), None)
 
 
-def _record(segment: Segment, side: int, queries: int, *, in_bytes: bool) -> bytes:
+def unrounded(variant: str) -> Any:
+    """The Product of a loop that takes what it is given as it is."""
+    return to_bytes(Product(address=address_of(variant), rounding=to_bytes(UNROUNDED)))
+
+
+def fastest(segment: Segment, side: int, queries: int, *, in_bytes: bool) -> Any:
+    """A Product, as its bytes."""
     instructions = instructions_for(segment, side, in_bytes=in_bytes)
     if instructions is None:
         loop = float_loops.add_scores if side == KEYS else float_loops.add_weighted
-        variant, rounding = variant_of(loop, segment, queries), UNROUNDED
-    else:
-        loop = integer_loops.add_scores if side == KEYS else integer_loops.add_weighted
-        variant, rounding = variant_of(loop, segment, queries, instructions.name), rounding_of(segment, instructions)
-    return bytes(to_bytes(Product(address=address_of(variant), rounding=to_bytes(rounding))))
+        return unrounded(variant_of(loop, segment, queries))
+    loop = integer_loops.add_scores if side == KEYS else integer_loops.add_weighted
+    address = address_of(variant_of(loop, segment, queries, instructions.name))
+    return to_bytes(Product(address=address, rounding=to_bytes(rounding_of(segment, instructions))))
 
 
 def table_address(plan: Plan, queries: int, *, in_bytes: bool) -> int:
@@ -102,7 +107,7 @@ def table_address(plan: Plan, queries: int, *, in_bytes: bool) -> int:
         records = b""
         for block, index in itertools.product(range(len(plan.blocks)), range(plan.most_segments)):
             segments = plan.codec(block).segments
-            records += _record(segments[min(index, len(segments) - 1)], block % 2, queries, in_bytes=in_bytes)
+            records += fastest(segments[min(index, len(segments) - 1)], block % 2, queries, in_bytes=in_bytes)
         return ctypes.create_string_buffer(records)
 
     return ctypes.addressof(_tables.built((plan, queries, in_bytes), build))
