@@ -183,8 +183,13 @@ class NumbaBackend(Backend):
         unused: dict[str, Any] = dict.fromkeys(codes.ProductCall._fields, 0)
 
         def run() -> None:
-            own = {"codes": words.data_ptr(), "result": result.data_ptr(), "result_stride": LANES, "streams": steps}
-            call = codes.ProductCall(**unused | own | {"product": products.unrounded(variant), "blocks": blocks})
+            own: dict[str, Any] = {
+                "codes": words.data_ptr(),
+                "result": result.data_ptr(),
+                "result_stride": LANES,
+                "streams": steps,
+            }
+            call = codes.ProductCall(**unused | own)._replace(product=products.unrounded(variant), blocks=blocks)
             codes.products.run(to_slots(call), torch.get_num_threads())
 
         return run, blocks * words.numel() * instructions.per_word * sums
