@@ -15,7 +15,7 @@ demo: .venv/library
 test: .venv/everything $(OLDEST)
 	$(IN_VENV) $(PYTEST) -m "not slow" --ignore tests/mock_gpu
 	$(ON_MOCK_GPU) -m "not slow"
-	$(ON_OLDEST) -m "not slow" tests/hf/test_enabling.py $(patsubst %,tests/hf/cache/test_%.py,families generate sliding) tests/hf/prefixes
+	$(ON_OLDEST) -m "not slow" tests/hf/test_enabling.py tests/hf/cache/test_families.py tests/hf/prefixes/test_prefix_cache.py
 
 test-slow: .venv/everything $(OLDEST)
 	$(IN_VENV) $(PYTEST) -m slow --ignore tests/mock_gpu

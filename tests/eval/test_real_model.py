@@ -34,7 +34,7 @@ def test_the_demo_refuses_bad_bits_and_a_prompt_that_does_not_fit(refusal, model
         pytest.param("chat", r"my dog called\?\n[^>]*Biscuit", marks=pytest.mark.slow),
         ("prefix_reuse", r"Ingrid.*Tamber"),
         ("batches", r"4821\n9377"),
-        ("agent_memory", r"Osaka, the nurse repaired a bicycle.* for 6\d of 64"),
+        pytest.param("agent_memory", r"Osaka, the nurse repaired a bicycle.* for 6\d of 64", marks=pytest.mark.slow),
     ],
 )
 def test_examples(example, expected, capsys):

@@ -15,7 +15,7 @@ SEGMENTS = [
     tuple(
         curved_segment(channels, width)._replace(scaling=Scaling.SAME_NORM) for channels, width in ((16, 4), (24, 1))
     ),
-    (curved_segment(8, 4, trellis=True), curved_segment(32, 1, trellis=True)),
+    pytest.param((curved_segment(8, 4, trellis=True), curved_segment(32, 1, trellis=True)), marks=pytest.mark.slow),
     pytest.param((curved_segment(10, 3, trellis=True), curved_segment(30, 2, trellis=True)), marks=pytest.mark.slow),
     (Segment(8, 8), Segment(32, 5)),
     (Segment(16, 3), Segment(24, 2), Segment(40, 1, Scaling.RESIDUAL)),

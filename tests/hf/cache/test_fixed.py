@@ -62,7 +62,7 @@ def test_one_graph_serves_every_prompt_with_the_growing_caches_results(compiler)
 @pytest.mark.parametrize(
     ("case", "options"),
     [
-        ("chunks", {"prefill_chunk_size": 100}),
+        pytest.param("chunks", {"prefill_chunk_size": 100}, marks=pytest.mark.slow),
         ("eager attention", {}),
         ("long window", {}),
         ("skipped layer", {}),
