@@ -219,7 +219,7 @@ def test_reproduce_runs_on_a_shrunken_llama_3_1(data, tokenizer, cli, tmp_path):
     assert "in the paper" not in report
     assert "| paper-script:2.5 |" in report
     assert "Protocol: paper" in report
-    assert len(Run.open(tmp_path / "longbench").rows()) == 36
+    assert len(Run.open(tmp_path / "longbench").rows()) == 3 * 14  # tasks by methods
 
 
 def test_quick_reproduce_needs_no_data(model_folder, cli, tmp_path):

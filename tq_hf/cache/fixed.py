@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import torch
 from torch import Tensor
 
 from tq_kernels import operations, registered
@@ -26,6 +25,7 @@ from ..pages.rows import (
 )
 from ..spec.layers import SHORT_STEP
 from .layer import PackedLayer
+from .stepping import is_being_captured
 
 
 class FixedLayer(PackedLayer):
@@ -136,7 +136,7 @@ class FixedLayer(PackedLayer):
     def _append(self, keys: Tensor, values: Tensor, *, is_traced: bool) -> LayerStep:
         store, tokens, new = self.own_store, keys.shape[2], (keys, values)
         max_length, length, packed = store.policy.max_length, None, None
-        if is_traced or (keys.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if is_traced or is_being_captured(keys):
             self._counted = None  # compiled code repeats this assignment each time it runs
             if not is_traced:
                 self._is_captured = True

@@ -26,11 +26,16 @@ _NO_GRADIENTS = (
 )
 
 
+def is_being_captured(tensor: Tensor) -> bool:
+    """Whether work on this tensor's device now goes into a CUDA graph."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def can_wait(tensor: Tensor | None) -> bool:
     """Whether the host may read from this tensor's device now."""
     if torch.compiler.is_compiling():
         return False
-    return tensor is None or not tensor.is_cuda or not torch.cuda.is_current_stream_capturing()
+    return tensor is None or not is_being_captured(tensor)
 
 
 class SteppingLayer(DynamicLayer):

@@ -222,7 +222,8 @@ def test_one_steps_triton_launches_can_be_replayed_unchanged(monkeypatch):
         torch.empty_like(tokens[..., :1, :]),
     )
     with monkeypatch.context() as patch:
-        patch.setattr("tq_hf.cache.fixed.can_wait", lambda tensor: False)  # as while a graph is captured
+        for module in ("fixed", "stepping"):
+            patch.setattr(f"tq_hf.cache.{module}.is_being_captured", lambda tensor: True)
         patch.setattr(launcher, "variants", {})
         patch.setattr(launcher, "launch", lambda *place, **arguments: launches.append((place, arguments)))
         output = feed(cache, *inputs, mask)
