@@ -1,6 +1,7 @@
 """That the benchmark runs and measures the right things. No test here looks at a speed."""
 
 import copy
+import dataclasses
 import json
 from xml.etree import ElementTree
 
@@ -9,7 +10,8 @@ import torch
 
 from helpers import feed, filled, needs_triton, run_python
 from tq_eval.bench.meters import interleaved, peak_bytes, require_close
-from tq_eval.bench.shapes import llama_8b, random_tokens
+from tq_eval.bench.prefixes import resident_documents
+from tq_eval.bench.shapes import llama_8b, random_tokens, workload
 from tq_hf.internals import SUPPORTS_BATCHING
 
 
@@ -33,6 +35,16 @@ main(["bench", "--quick", "--out", sys.argv[1]])
     if SUPPORTS_BATCHING:
         pool = results["serving: a Llama-3.1-8B layer's pool, a request of 4,096", "ours, 4 bits"]
         assert pool["ratios"]["stock engine"] > 3
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not SUPPORTS_BATCHING, reason="needs the batching engine")
+def test_the_documents_that_stay_cached_are_counted_in_both_engines():
+    cpu = torch.device("cpu")
+    work = dataclasses.replace(workload(cpu, quick=True), document_tokens=2000)
+    stock, ours = (int(result.note.split()[0]) for result in resident_documents(work, cpu))
+    assert stock == 8
+    assert 3 * stock <= ours <= 4 * stock
 
 
 @pytest.mark.slow

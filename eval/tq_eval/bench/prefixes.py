@@ -57,8 +57,27 @@ def first_tokens(work: Workload, network: Any) -> Iterator[Result]:
             yield from interleaved(f"{case}, {stage}", timers, rounds).values()
 
 
+def _documents_held(manager: Any, documents: list[list[int]]) -> int:
+    """Documents are added one at a time, and all are asked about again, until the engine has lost a part of one."""
+    cache = manager.batch_processor.cache
+    search = cache.search_prefix_match
+    reused: list[int] = []  # tokens, for each request
+
+    def noting_search(request_id: str, prompt: list[int]) -> int:
+        reused.append(search(request_id, prompt))
+        return reused[-1]
+
+    cache.search_prefix_match = noting_search
+    for held, new_document in enumerate(documents):
+        _ask(manager, [new_document], 2)
+        for document in documents[: held + 1]:
+            _ask(manager, [document], 2)
+            if reused[-1] == 0 or reused[-1] < max(reused):
+                return held
+    return len(documents)
+
+
 def resident_documents(work: Workload, device: torch.device) -> Iterator[Result]:
-    """Documents are asked about one after another, and those count that a new request would still find whole."""
     with device:
         network = AutoModelForCausalLM.from_config(narrow_llama_8b(1), dtype=torch.bfloat16).eval()
     tokens = work.document_tokens
@@ -66,13 +85,7 @@ def resident_documents(work: Workload, device: torch.device) -> Iterator[Result]
     for name, bits in _BITS.items():
         with engine(network, bits, _ROOM_FOR * tokens, shares=True) as manager:
             manager.start()
-            cache, most = manager.batch_processor.cache, 0
-            allocator = next(own for own in cache.cache_allocators.values() if own.use_block_sharing)
-            for count, document in enumerate(documents, start=1):
-                _ask(manager, [document], 2)
-                # The stock engine drops all its cached blocks at once, so the most that it ever holds is what counts.
-                found = [len(allocator.match_prefix_blocks(own)) for own in documents[:count]]
-                most = max(most, found.count(found[-1]) if found[-1] else 0)
-            nbytes = held_bytes(cache)
+            held = _documents_held(manager, documents)
+            nbytes = held_bytes(manager.batch_processor.cache)
         case = f"a resident document of {tokens:,}, in a Llama-3.1-8B layer's pool"
-        yield Result.of_bytes(case, name, nbytes / max(1, most), f"{most} documents in {nbytes / 1e6:.0f} MB")
+        yield Result.of_bytes(case, name, nbytes / max(1, held), f"{held} documents in {nbytes / 1e6:.0f} MB")
