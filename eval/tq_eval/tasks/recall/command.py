@@ -4,7 +4,7 @@ from pathlib import Path
 from ...inputs.arguments import add, add_run, count
 from ...inputs.files import read_text
 
-ABOUT = "VectorIndex against FAISS's product quantizer and RaBitQ."
+ABOUT = "VectorIndex against FAISS's product quantizer and RaBitQ, plain and fast-scan."
 
 
 def add_arguments(parser: ArgumentParser) -> None:
