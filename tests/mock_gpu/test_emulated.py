@@ -34,7 +34,7 @@ def model():
 @pytest.fixture
 def unchecked(monkeypatch):
     """The self-check is most of a small test's time."""
-    monkeypatch.setattr("tq_kernels.self_check._failure", lambda *trial: None)
+    monkeypatch.setattr("tq_kernels.self_check._failure", lambda *trial, job: None)
 
 
 @pytest.mark.parametrize(("capability", "max_cache_len"), [(90, None), (80, 900), (75, None)])

@@ -80,7 +80,7 @@ def test_the_pool_sizes_itself(model):
 
 
 @pytest.mark.parametrize("context", [300, 32768])
-def test_the_gpus_sizing_probe_runs_at_any_context_and_sets_the_pools_size(context):
+def test_the_sizing_probe_runs_at_any_context_and_sets_the_pools_size(context):
     model = tiny_model(llama_config(max_position_embeddings=context))
 
     def pool_bytes(peak):
@@ -198,7 +198,7 @@ def test_forks_of_a_request_each_get_its_ring():
 
 
 @pytest.mark.parametrize("family", ["mistral", "gemma3"])
-def test_the_gpus_sizing_probe_runs_on_rings(family):
+def test_the_sizing_probe_runs_on_rings(family):
     model = tiny_family(family, sliding_window=450, max_position_embeddings=2048)
     sizes = {"lengths": (700, 7), "new_tokens": 5, "max_batch_tokens": 512}
     with scenarios.sizing_probe():

@@ -33,7 +33,7 @@ def placed(dtype_of_weights=torch.bfloat16, **flags):
         ((80, 80), {"device": "cuda:1"}, "cuda:1"),
     ],
 )
-def test_a_model_that_fits_one_gpu_is_not_spread(monkeypatch, free_gigabytes, flags, device):
+def test_a_model_that_fits_one_device_is_not_spread(monkeypatch, free_gigabytes, flags, device):
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(free_gigabytes))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: (free_gigabytes[gpu] * 10**9, 80 * 10**9))
