@@ -2,8 +2,8 @@
 
 import torch
 
-from helpers import device_for, exact_attention, feed, llama_config, relative_error
-from stores import backend_named
+from helpers import exact_attention, feed, llama_config, relative_error
+from stores import backend_named, device_for
 from tq_hf import TurboQuantCache
 from tq_hf.spec.adaptive import AdaptiveRecipe
 from tq_hf.spec.tables import curved_segment

@@ -24,10 +24,6 @@ needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, re
 TRITON = pytest.param("triton", marks=needs_triton)
 
 
-def device_for(backend):
-    return "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"
-
-
 def llama_config(dim=64, layers=1, heads=2, group=2, **fields):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 128, "max_position_embeddings": 4096}
     tokens = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": 0, "initializer_range": 0.1}

@@ -2,7 +2,6 @@
 
 import torch
 
-from helpers import device_for
 from tq_hf.spec.options import Options
 from tq_hf.spec.tables import build_tables
 from tq_kernels import operations
@@ -12,6 +11,10 @@ from tq_kernels.plan import plan_of
 from tq_kernels.pool import Codebook, Pool
 from tq_kernels.selection import select_backend
 from tq_kernels.store import Count, Rows, Store
+
+
+def device_for(backend):
+    return "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"
 
 
 def backend_named(name):

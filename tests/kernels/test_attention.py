@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from attending import TOLERANCE, build, check, one_width
-from helpers import TRITON, device_for, exact_attention, relative_error
+from helpers import TRITON, exact_attention, relative_error
 from processors import without_bytes
-from stores import add, backend_named, held, make_store, ragged, uneven
+from stores import add, backend_named, device_for, held, make_store, ragged, uneven
 from tq_kernels import operations
 from tq_kernels.calls import Attention
 from tq_kernels.format import CURVES, TRELLIS_CURVES

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from helpers import TRITON, device_for, relative_error
+from helpers import TRITON, relative_error
+from stores import device_for
 from tq_hf.spec.tables import build_tables, curved_segment
 from tq_hf.vectors import pages
 from tq_kernels.bitpack import pack_streams, unpack_streams

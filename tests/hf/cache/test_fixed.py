@@ -9,7 +9,8 @@ from torch._dynamo.utils import counters
 from transformers import CompileConfig
 
 from families import tiny_family
-from helpers import device_for, feed, llama_config, needs_triton, relative_error, tiny_model, using
+from helpers import feed, llama_config, needs_triton, relative_error, tiny_model, using
+from stores import device_for
 from tq_hf import TurboQuantCache, enable
 from tq_hf.compat import CACHE_KEYWORD
 from tq_hf.memory import tensors

@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM
 from helpers import (
     FIXTURES,
     ask,
-    device_for,
     digit_tokenizer,
     feed,
     llama_config,
@@ -20,6 +19,7 @@ from helpers import (
     using,
     waves,
 )
+from stores import device_for
 from tq_hf import Profile, TurboQuantCache, enable
 from tq_hf.compat import CACHE_KEYWORD
 from tq_kernels.format import KEYS, Scaling
