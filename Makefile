@@ -3,7 +3,7 @@ INSTALL := .venv/bin/pip install --quiet --disable-pip-version-check
 OLDEST := .venv/oldest-transformers
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 PYTEST := pytest -q -n auto --maxprocesses 4 --dist worksteal
-ON_MOCK_GPU := $(IN_VENV) TRITON_INTERPRET=0 $(PYTEST) tests/mock_gpu
+ON_MOCK_GPU := $(IN_VENV) TRITON_INTERPRET=0 $(PYTEST) tests/mock_gpu tests/hf/cache/test_gpu.py
 # Without plugins: the newer huggingface_hub registers one that the older lacks.
 ON_OLDEST := $(IN_VENV) PYTHONPATH="$(CURDIR)/$(OLDEST)" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin
 
@@ -15,11 +15,11 @@ demo: .venv/library
 test: .venv/everything $(OLDEST)
 	$(IN_VENV) $(PYTEST) -m "not slow" --ignore tests/mock_gpu
 	$(ON_MOCK_GPU) -m "not slow"
-	$(ON_OLDEST) -m "not slow" tests/hf/test_enabling.py tests/hf/cache/test_families.py tests/hf/prefixes/test_prefix_cache.py
+	$(ON_OLDEST) -m "not slow" tests/hf/test_enabling.py tests/hf/test_chunks.py tests/hf/cache/test_families.py tests/hf/prefixes/test_prefix_cache.py
 
 test-slow: .venv/everything $(OLDEST)
 	$(IN_VENV) $(PYTEST) -m slow --ignore tests/mock_gpu
-	$(ON_MOCK_GPU) -m slow
+	$(ON_MOCK_GPU) -m slow tests/hf/cache/test_generate.py::test_generate_on_the_triton_kernels
 	$(ON_OLDEST) tests/hf --ignore tests/hf/serving tests/eval/test_baselines.py tests/eval/test_bench.py
 	.venv/bin/python tests/sweep.py
 

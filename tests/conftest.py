@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from gpus import any_gpu
+
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is first imported
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -16,8 +18,22 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    may_be_mocked = {"gpu", "idle_gpu"} & set(item.fixturenames)
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available() and not may_be_mocked:
         pytest.skip("there is no CUDA GPU")
+
+
+@pytest.fixture
+def gpu():
+    with any_gpu(computes=True) as device:
+        yield device
+
+
+@pytest.fixture
+def idle_gpu():
+    """For a test that looks at no results, so that the mock driver need not compute them."""
+    with any_gpu(computes=False) as device:
+        yield device
 
 
 @pytest.fixture(autouse=True)

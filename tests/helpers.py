@@ -134,7 +134,12 @@ def counting_reads(model):
 
 
 def ask(model, prompt, **options):
-    """How many tokens were read for the first new one, and the output."""
+    """How many tokens were read for the first new one, in however many chunks, and the output."""
     with counting_reads(model) as reads:
         output = model.generate(prompt, max_new_tokens=4, output_logits=True, return_dict_in_generate=True, **options)
-    return reads[-4], output
+    return sum(without_trials(reads)[:-3]), output
+
+
+def without_trials(reads):
+    """Some models first read eight tokens whole and in halves, to show whether a prompt can be cut."""
+    return without_trials(reads[3:]) if reads[:3] == [8, 4, 4] else reads

@@ -85,18 +85,22 @@ def tiny(model_type):
     return model
 
 
-def turn(model, cache, length):
+def forced_logits(model, tokens, mask, **options):
     """The logits of three forced tokens after a prompt."""
-    tokens = (torch.arange(length)[None] ** 2 % 97) + 3
     output = model.generate(
         tokens,
-        attention_mask=torch.ones_like(tokens),
+        attention_mask=mask,
         prefix_allowed_tokens_fn=lambda row, so_far: [5],
         **{"max_new_tokens": 3, "do_sample": False, "num_beams": 1, "use_cache": True, "cache_implementation": None},
         **{"output_logits": True, "return_dict_in_generate": True, "forced_eos_token_id": None},
-        **using(cache),
+        **options,
     )
     return torch.stack(output.logits)
+
+
+def turn(model, cache, length):
+    tokens = (torch.arange(length)[None] ** 2 % 97) + 3
+    return forced_logits(model, tokens, torch.ones_like(tokens), **using(cache))
 
 
 class NoisyCache(DynamicCache):
@@ -161,6 +165,21 @@ def batching_verdict(model):
     return "batched"
 
 
+def chunking_verdict(model):
+    """With an exact cache, a padded batch must get the same logits in chunks as it does whole."""
+    tokens = (torch.arange(2 * PROMPT).view(2, -1) ** 2 % 97) + 3
+    mask, forwards = (torch.arange(PROMPT) >= torch.tensor([[0], [300]])).long(), []
+    try:
+        enabled = enable(model, skip_layers=range(len(DynamicCache(config=model.config).layers)))
+    except ValueError:
+        return "chunks are refused"
+    with enabled, model.register_forward_hook(lambda module, inputs, output: forwards.append(1)):
+        whole = forced_logits(model, tokens, mask, prefill_chunk_size=None)
+        if not relative_error(forced_logits(model, tokens, mask, prefill_chunk_size=100), whole) < 1e-3:
+            return "WRONG in chunks"
+    return "chunked" if len(forwards) >= 3 + 10 else "read whole"
+
+
 def outcome(model_type, scratch, with_batching=False):
     try:
         model = tiny(model_type)
@@ -171,7 +190,7 @@ def outcome(model_type, scratch, with_batching=False):
         return "no tiny model runs with DynamicCache", error
     try:
         alone = verdict(model, expected, scratch)
-        return f"{alone}; {batching_verdict(model)}" if with_batching else alone, ""
+        return f"{alone}; {chunking_verdict(model)}; {batching_verdict(model)}" if with_batching else alone, ""
     except Exception as error:
         is_ours = "tq_hf" in Path(traceback.extract_tb(error.__traceback__)[-1].filename).parts
         return "refused" if is_ours and isinstance(error, ValueError | NotImplementedError) else "CRASHED", error

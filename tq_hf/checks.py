@@ -17,6 +17,8 @@ def require_integer(name: str, value: object, lowest: int, highest: int | None =
 
 def require_size(name: str, size: object) -> int:
     """A number of bytes, or text such as "2GB"."""
+    if type(size) is int and size >= 0:
+        return size
     import pydantic  # late, since few calls need it
 
     if not isinstance(size, bool):

@@ -1,6 +1,7 @@
 """Everything that differs between the supported transformers versions."""
 
 import inspect
+from typing import Any
 
 import torch
 import transformers
@@ -16,6 +17,14 @@ CACHE_KEYWORD = (
 
 # The engine was largely rewritten after 5.17, and serving/engine builds on private parts of 5.27's.
 SUPPORTS_BATCHING = transformers.__version__.startswith("5.27.")
+
+# 5.17's own chunked prefill reads the tokens of a filled cache a second time.
+CHUNKS_CONTINUE_A_CACHE = CACHE_KEYWORD == "cache"
+
+
+def sliced_media(output: Any, features: torch.Tensor) -> Any:
+    """An image or video encoder's output with only these features. 5.17 encodes nothing beforehand."""
+    return transformers.generation.utils._slice_mm_encoder_output(output, features)
 
 
 def cropped_length(length: int, tokens_to_remove: int) -> int:

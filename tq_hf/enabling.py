@@ -1,28 +1,34 @@
 """`enable`: every cache that a model makes for itself from then on is a compressed one."""
 
 import dataclasses
+import inspect
 import warnings
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedModel
+from transformers.masking_utils import create_masks_for_generate
 
 from .attention import softcap
+from .budget.needs import Demand
 from .cache.cache import TurboQuantCache
 from .cache.sources import CacheSource
+from .calls import Call, recording_like, running_call
 from .checks import require_size
 from .compat import CACHE_KEYWORD, require_continuous_batching
 from .files.container import FilePath
 from .identity.record import WeightsRecord
 from .identity.state import ModelState, state_of
+from .prefill.chunks import ChunkSetting, checked_setting
+from .prefill.prompt import rows_and_tokens
 from .prefixes.calls import Reuse, Stats
 from .prefixes.disk import Folder
 from .prefixes.kept import KeptPrefixes
+from .prefixes.reusable import is_plain
 from .profiles.automatic import automatic_profile
 from .profiles.profile import Profile, for_any_weights
 from .serving.engine.basis import Calibration, calibrate
-from .spec.budget import Demand
 from .spec.cache import CacheSpec
 from .spec.model import require_decoder
 
@@ -31,6 +37,7 @@ def enable(
     model: Any,
     *,
     memory: float | str | None = None,
+    prefill_chunk_size: int | str | None = "auto",
     prefix_cache: float | str | None = None,
     prefix_folder: FilePath | None = None,
     prefix_folder_size: float | str | None = None,
@@ -42,7 +49,9 @@ def enable(
     restores the model, and which is also a context manager. A pickled or deep-copied model stays enabled; calling
     this on the copy replaces its options, and gives it a handle of its own.
 
-    memory: in place of `bits`, give each call the most accurate cache that stays within this size.
+    memory: in place of `bits`, give each call the most accurate cache that stays within this size. With "auto",
+        that is what the model's devices have free, less the room that the call needs to work.
+    prefill_chunk_size: read a long prompt so many tokens at a time, or whole with None. A call's own value wins.
     prefix_cache: keep up to so many bytes of earlier `generate` calls' caches, and start from the longest that matches.
     prefix_folder: keep them in this folder too, for other processes and later ones. By default it takes up to 10 GB.
     """
@@ -51,23 +60,28 @@ def enable(
             raise ValueError("prefix_cache cannot serve a PEFT model with a learned prompt. Leave it out.")
         model = model.get_base_model()
     require_compressible(model)
-    earlier = getattr(vars(model).get(_REPLACED[0]), "__self__", None)
-    is_inherited = isinstance(earlier, Enabled) and earlier._is_copy
-    if any(name in vars(model) for name in _REPLACED) and not is_inherited:
+    earlier = getattr(vars(model).get(_CACHE_MAKER), "__self__", None)
+    if _CACHE_MAKER in vars(model) and not (isinstance(earlier, Enabled) and earlier._is_copy):
         raise ValueError("Compression is already enabled on this model. Call remove() on that handle first.")
+    chunk = checked_setting(prefill_chunk_size)
     prefix_bytes = 0 if prefix_cache is None else require_size("prefix_cache", prefix_cache)
     folder = _folder(model, prefix_folder, prefix_folder_size)
     if isinstance(options.get("skip_layers"), Iterable):
         options["skip_layers"] = tuple(options["skip_layers"])  # it is read again for every cache
-    most_bytes = None if memory is None else require_size("memory", memory)
-    for name in () if memory is None else ("bits", "key_bits", "value_bits", "max_cache_len"):
-        if options.pop(name, None) is not None:
-            raise ValueError(f"memory chooses the bits and the size for each call, so it cannot be given with {name}.")
+    limit = None if memory is None else _checked_memory(memory, options)
     options["profile"] = _checked_profile(model, options)
-    caches = CacheSource(model, options, most_bytes=most_bytes)
+    caches = CacheSource(model, options, memory=limit)
     if isinstance(earlier, Enabled):
         earlier.remove()
-    return Enabled(model, caches, KeptPrefixes(prefix_bytes, folder) if prefix_bytes or folder else None)
+    return Enabled(model, caches, chunk, KeptPrefixes(prefix_bytes, folder) if prefix_bytes or folder else None)
+
+
+def _checked_memory(memory: float | str, options: dict[str, Any]) -> int | Literal["auto"]:
+    """It takes the options that `memory` decides out of the others."""
+    for name in ("bits", "key_bits", "value_bits", "max_cache_len"):
+        if options.pop(name, None) is not None:
+            raise ValueError(f"memory chooses the bits and the size for each call, so it cannot be given with {name}.")
+    return "auto" if memory == "auto" else require_size("memory", memory)
 
 
 def _folder(model: Any, path: FilePath | None, size: float | str | None) -> Folder | None:
@@ -102,7 +116,16 @@ def require_compressible(model: Any) -> None:
     require_decoder(model.config)
 
 
-_REPLACED = ("_prepare_cache_for_generation", "init_continuous_batching")
+def _wants_a_cache(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if any(kwargs.get(name) is not None for name in ("cache", "past_key_values")):
+        return False
+    use_cache = kwargs.get("use_cache")
+    if use_cache is None:
+        use_cache = getattr(model.config.get_text_config(decoder=True), "use_cache", False)
+    return use_cache and not any(isinstance(argument, Cache) for argument in args)
+
+
+_CACHE_MAKER, _MASK_MAKER = "_prepare_cache_for_generation", "create_masks_for_generate"
 
 
 class Enabled:
@@ -114,18 +137,21 @@ class Enabled:
     _pool_bytes: int | None = None  # a server's, in place of the engine's own measure
     _calibrator: Any = None  # in place of `_calibration`
 
-    def __init__(self, model: Any, caches: CacheSource, prefixes: KeptPrefixes | None) -> None:
-        self._model, self._caches = model, caches
+    def __init__(self, model: Any, caches: CacheSource, chunk: ChunkSetting, prefixes: KeptPrefixes | None) -> None:
+        self._model, self._caches, self._chunk = model, caches, chunk
         self._reuse = None if prefixes is None else Reuse(model, prefixes)
         self._folder = None if prefixes is None else prefixes.folder
-        self._shadowed = _REPLACED if prefixes is None else (*_REPLACED, "generate")
+        names = ["generate", _CACHE_MAKER, "init_continuous_batching", *[_MASK_MAKER] * caches.is_fixed]
+        self._shadowed = {name: vars(model).get(name) for name in names}  # with what the instance had of its own
         self._calibrated: tuple[tuple[ModelState, bool], Calibration] | None = None
         self._own_attention = model.config.get_text_config(decoder=True)._attn_implementation
         self._changed_attention = softcap.is_needed(model)
         if self._changed_attention:
             softcap.register()
             model.config.get_text_config(decoder=True)._attn_implementation = softcap.NAME
-        self._hook = model.register_forward_pre_hook(self._before_forward, with_kwargs=True)
+        self._hooks = [model.register_forward_pre_hook(self._before_forward, with_kwargs=True, prepend=True)]
+        if caches.memory is not None:
+            self._hooks.append(model.register_forward_hook(self._after_forward, with_kwargs=True, prepend=True))
         for name in self._shadowed:
             setattr(model, name, getattr(self, f"_{name.lstrip('_')}"))
         self._is_active = True
@@ -142,12 +168,15 @@ class Enabled:
         if not self._is_active:
             return
         self._is_active = False
-        self._hook.remove()
+        for hook in self._hooks:
+            hook.remove()
         self._caches.release()
         self._last_stats = dataclasses.replace(self.stats, kept_bytes=0)
         self._reuse = self._calibrated = None
-        for name in self._shadowed:
+        for name, earlier in self._shadowed.items():
             delattr(self._model, name)
+            if earlier is not None:
+                setattr(self._model, name, earlier)
         if self._changed_attention:
             self._model.config.get_text_config(decoder=True)._attn_implementation = self._own_attention
         if getattr(getattr(self._model, "_cached_continuous_batching_manager", None), "is_compressed", False):
@@ -176,17 +205,25 @@ class Enabled:
     def _model_state(self) -> ModelState:
         return self._promised_state or state_of(self._model)
 
+    def _stock(self, name: str) -> Any:
+        """The method that one of ours shadows."""
+        return self._shadowed[name] or inspect.getattr_static(type(self._model), name).__get__(self._model)
+
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
-        assert self._reuse is not None
-        return self._reuse.generate(args, kwargs, self._model_state)
+        call, reuse = Call(self._model, self._caches, args, kwargs), self._reuse
+        if reuse is not None:
+            call.prefixes = reuse.begin(call.arguments, self._model_state)
+        with call.running():
+            output = self._stock("generate")(*args, **kwargs)
+        if reuse is not None and call.prefixes is not None:
+            reuse.finish(call.prefixes, output)
+        return output
 
     def _prepare_cache_for_generation(
         self, config: Any, model_kwargs: dict[str, Any], mode: Any, batch_size: int, *args: Any, **kwargs: Any
     ) -> Any:
         is_users = model_kwargs.get(CACHE_KEYWORD) is not None
-        result = type(self._model)._prepare_cache_for_generation(
-            self._model, config, model_kwargs, mode, batch_size, *args, **kwargs
-        )
+        result = self._stock(_CACHE_MAKER)(config, model_kwargs, mode, batch_size, *args, **kwargs)
         made = model_kwargs.get(CACHE_KEYWORD)
         if is_users or made is None:
             return result
@@ -198,41 +235,71 @@ class Enabled:
             )
             return result
         stock_length = args[0] if args else kwargs["max_cache_length"]  # it counts embeddings too
-        demand = Demand(
+        drafts = max(config.num_assistant_tokens or 1, config.prompt_lookup_num_tokens or 1)
+        main = Demand(
             rows=batch_size * max(config.num_beams or 1, config.num_return_sequences or 1),
             tokens=max(config.max_length, stock_length + 1),
-            records_past=mode == "assisted_generation",
+            drafts=drafts if mode == "assisted_generation" or config.is_assistant else 0,
         )
-        cache = self._caches.cache_for(demand)
-        for index, layer in enumerate(made.layers):
-            if type(cache.layers[index]) is type(layer):  # it may have been told to record its past
-                cache.layers[index] = layer
-            elif getattr(layer, "record_past", False):
-                cache.layers[index].record_past = True
-        if self._reuse is not None:
-            self._reuse.fill(cache, config, mode, model_kwargs)
-        if config.return_dict_in_generate:
-            self._sign(cache)
-        model_kwargs[CACHE_KEYWORD] = cache
+        call, reuse = running_call(self._model), self._reuse
+        if call is None:  # a `generate` that was looked up before `enable`
+            model_kwargs[CACHE_KEYWORD] = self._sign(recording_like(made, self._caches.cache_for(main)))
+            return result
+        kept_room = 0 if reuse is None else reuse.kept.memory.most_bytes - reuse.kept.memory.nbytes
+        cache = call.first_cache(config, mode, model_kwargs, main, chunk=self._chunk, kept_room=kept_room)
+        if cache is None:
+            return result
+        if reuse is not None and call.prefixes is not None and call.reader is not None:
+            reuse.fill(
+                call.prefixes, cache, call.reader, is_plain=is_plain(config, mode, model_kwargs, call.prefixes.prompt)
+            )
+        model_kwargs[CACHE_KEYWORD] = self._sign(cache) if config.return_dict_in_generate else cache
         return result
 
+    def _create_masks_for_generate(self, **arguments: Any) -> Any:
+        """For a fixed cache, `generate` masks a whole prompt before its forward. Each chunk's own mask is smaller."""
+        call = running_call(self._model)
+        if call is not None and call.reader is not None and call.reader.may_cut(*rows_and_tokens(arguments)):
+            return arguments["attention_mask"]
+        has_own = hasattr(type(self._model), _MASK_MAKER)
+        return (self._stock(_MASK_MAKER) if has_own else create_masks_for_generate)(**arguments)
+
     def _before_forward(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A forward without a cache would make its own. Phi-3 drops the one it has when its rotary scaling changes."""
         if len(args) > 3 or model.training or kwargs.get("labels") is not None:
             return None
-        if any(kwargs.get(name) is not None for name in ("cache", "past_key_values")):
+        cache = kwargs.get(CACHE_KEYWORD)
+        if cache is None:
+            return self._with_a_cache(args, kwargs) if _wants_a_cache(model, args, kwargs) else None
+        if args or rows_and_tokens(kwargs)[1] == 1 or (torch.compiler.is_compiling() and cache.is_compileable):
             return None
-        use_cache = kwargs.get("use_cache")
-        if use_cache is None:
-            use_cache = getattr(model.config.get_text_config(decoder=True), "use_cache", False)
-        if not use_cache or any(isinstance(argument, Cache) for argument in args):
-            return None
-        others = {name: value for name, value in kwargs.items() if name not in ("cache", "past_key_values")}
-        inputs = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
-        rows, tokens = next(
-            (own.shape[:2] for own in inputs if isinstance(own, torch.Tensor) and own.dim() > 1), (1, 1)
-        )
-        return args, others | {CACHE_KEYWORD: self._sign(self._caches.cache_for(Demand(rows, tokens)))}
+        return args, self._last_chunk(kwargs)
+
+    @torch.compiler.disable
+    def _with_a_cache(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The forward would make its own."""
+        kwargs = {name: value for name, value in kwargs.items() if name not in ("cache", "past_key_values")}
+        inputs = kwargs | dict(zip(["input_ids"], args, strict=False))
+        call = running_call(self._model)
+        if call is None or call.spec is None:
+            cache = self._caches.cache_for(Demand(*rows_and_tokens(inputs)))
+        else:
+            cache = call.later_cache(inputs)
+        with_cache = {CACHE_KEYWORD: self._sign(cache)}
+        if call is not None and len(args) <= 1:
+            return (), self._last_chunk(inputs | with_cache)
+        return args, kwargs | with_cache
+
+    @torch.compiler.disable
+    def _last_chunk(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        call = running_call(self._model)
+        return inputs if call is None or call.reader is None else call.reader.last_chunk(inputs)
+
+    @torch.compiler.disable
+    def _after_forward(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        if (call := running_call(model)) is not None and isinstance(
+            cache := kwargs.get(CACHE_KEYWORD), TurboQuantCache
+        ):
+            call.check_memory(cache)
 
     @torch.compiler.disable
     def _sign(self, cache: TurboQuantCache) -> TurboQuantCache:
@@ -244,7 +311,7 @@ class Enabled:
         require_continuous_batching()
         from .serving.engine.manager import Setup, start_manager
 
-        if self._caches.budget is not None:
+        if self._caches.memory is not None:
             raise NotImplementedError(
                 "memory sizes the cache of one `generate` call. For a batching engine, give `bits`, and size its pool "
                 "with ContinuousBatchingConfig."

@@ -11,20 +11,26 @@ from tq_kernels.torch_backend.codes import nearest
 
 from .attention.call import AttentionCall
 from .attention.stand_ins import StandIn, Step, stand_ins
+from .budget.working import Forward, activation_bytes_of_config, working_bytes
 from .cache.describe import cached_values
-from .checks import MAX_DIM
+from .checks import MAX_DIM, require_size
 from .compat import CACHE_KEYWORD, SUPPORTS_BATCHING, cropped_length
 from .files.replacing import replacing
 from .identity.checkpoints import file_digest, folder_digest
 from .memory import held_bytes, tensors
+from .prefill.chunks import automatic_chunk
 from .prefixes.disk import Folder
 from .prefixes.kept import Found, KeptPrefixes
 from .profiles.passages import built_in_texts
 from .profiles.profile import head_shares
 from .running import prefill_progress
 from .spec.adaptive import AdaptiveRecipe
+from .spec.cache import CacheSpec
 from .spec.kinds import whole_history_layers
+from .spec.model import context_length, stable_rotary_length
 from .spec.recipe import Ceilings
+from .spec.shapes import parameter_count, shapes_of_model
+from .spec.sizes import cache_bytes
 from .spec.tables import curved_segment, haar_rotation
 
 __all__ = [  # noqa: RUF022 (grouped by use)
@@ -37,6 +43,18 @@ __all__ = [  # noqa: RUF022 (grouped by use)
     "without_cudnn",
     "reporting",
     "prefill_progress",
+    # A process's peak, measured and predicted.
+    "CacheSpec",
+    "Forward",
+    "activation_bytes_of_config",
+    "automatic_chunk",
+    "cache_bytes",
+    "context_length",
+    "parameter_count",
+    "require_size",
+    "shapes_of_model",
+    "stable_rotary_length",
+    "working_bytes",
     # Resuming a run.
     "file_digest",
     "folder_digest",

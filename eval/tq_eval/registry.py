@@ -6,6 +6,7 @@ from types import ModuleType
 # A command's module has `ABOUT`, `add_arguments(parser)` and `run(given)`.
 _COMMANDS = {
     "demo": "tasks.demo.command",
+    "fit": "tasks.fit.command",
     "profile": "tasks.profile.command",
     "fidelity": "tasks.fidelity.command",
     "generation": "tasks.generation.command",

@@ -12,7 +12,7 @@ from torch import Tensor
 from .backend import Backend
 from .calls import Attention, Part, Spans
 from .format import KEYS, VALUES, divide_up
-from .sdpa import grouped_sdpa
+from .sdpa import grouped_sdpa, newest_causal, takes_flash
 from .store import Count, Store
 from .tensors import plain_tensors
 
@@ -46,6 +46,11 @@ class _Sight:
         if attention.mask is not None:
             start, stop = max(start, attention.mask_start), min(stop, attention.mask_start + attention.mask.shape[3])
         self.positions = range(start, stop)
+
+    def is_only_causal(self, query: Tensor) -> bool:
+        """Whether each of several queries sees every position up to its own."""
+        is_causal = self.attention.causal and self.attention.mask is None
+        return is_causal and self.length is not None and 1 < query.shape[2] <= len(self.positions)
 
     def mask(self, query: Tensor, query_heads: slice, queries: slice) -> Tensor | None:
         """For these of the query's heads and tokens. An axis along which it does not vary has size one."""
@@ -100,7 +105,10 @@ def _attend_heads(backend: Backend, store: Store, query: Tensor, sight: _Sight, 
     keys = backend.decode(store, Part(KEYS, sight.rows, heads, sight.positions)).to(query.dtype)
     values = backend.decode(store, Part(VALUES, sight.rows, heads, sight.positions)).to(query.dtype)
     suits_sdpa = not attention.softcap and attention.sink_logits is None
-    if suits_sdpa:  # it expands a mask to floats, which at this size are a quarter of a dense layer
+    needs_no_mask = suits_sdpa and sight.is_only_causal(query)
+    if needs_no_mask and takes_flash(query[:, query_heads], keys, values):
+        most_queries = tokens
+    elif suits_sdpa:  # it expands a mask to floats, which at this size are a quarter of a dense layer
         most_queries = max(_FEWEST_QUERIES, store.heads * (store.key_dim + store.value_dim) // 4)
     else:
         most_scores = 1 << (20 if query.is_cpu else 24)
@@ -108,7 +116,13 @@ def _attend_heads(backend: Backend, store: Store, query: Tensor, sight: _Sight, 
     step = divide_up(tokens, divide_up(tokens, most_queries))
     for first in range(0, tokens, step):
         queries = slice(first, first + step)
-        own, mask = query[:, query_heads, queries], sight.mask(query, query_heads, queries)
+        own = query[:, query_heads, queries]
+        if needs_no_mask:
+            seen = keys.shape[2] - tokens + first + own.shape[2]
+            sides, causal = (keys[:, :, :seen], values[:, :, :seen]), newest_causal(own.shape[2], seen)
+            output[:, query_heads, queries] = grouped_sdpa(own, *sides, causal, scale=attention.scale)
+            continue
+        mask = sight.mask(query, query_heads, queries)
         if suits_sdpa:
             output[:, query_heads, queries] = grouped_sdpa(own, keys, values, mask, scale=attention.scale)
         else:

@@ -8,6 +8,9 @@ from torch import Tensor
 
 from .libraries import private_part
 
+DispatchMode: Any = private_part("torch.utils._python_dispatch:TorchDispatchMode")
+without_dispatch_modes = private_part("torch.utils._python_dispatch:_disable_current_modes")
+tree_leaves = private_part("torch.utils._pytree:tree_leaves")
 tree_map = private_part("torch.utils._pytree:tree_map")
 tree_map_only = private_part("torch.utils._pytree:tree_map_only")
 without_subclass_functions = private_part("torch._C:DisableTorchFunctionSubclass")

@@ -20,6 +20,7 @@ def test_the_benchmark_runs_without_any_extra(tmp_path):
     script = """
 import sys
 sys.modules.update(dict.fromkeys(["accelerate", "datasets", "faiss", "matplotlib", "lm_eval", "optimum", "rouge"]))
+sys.modules["pydantic"] = None
 from tq_eval.cli import main
 main(["bench", "--quick", "--out", sys.argv[1]])
 """
@@ -32,6 +33,9 @@ main(["bench", "--quick", "--out", sys.argv[1]])
     assert len(ElementTree.parse(tmp_path / "bench.svg").findall("{*}path")) == len(results)
     assert set(results["a tiny model compiled, a token at 300", "ours, 4 bits"]["ratios"]) == {"StaticCache"}
     assert "logits off by" in results["a tiny model generate after a prefill, 1 × 300", "ours, 4 bits"]["note"]
+    for case in ("first token", "rise of the process's peak"):
+        ratios = results[f"a tiny model {case}, 1 × 4,500", "ours, 4 bits"]["ratios"]
+        assert set(ratios) == {"DynamicCache", "DynamicCache in chunks"}
     if SUPPORTS_BATCHING:
         pool = results["serving: a Llama-3.1-8B layer's pool, a request of 4,096", "ours, 4 bits"]
         assert pool["ratios"]["stock engine"] > 3

@@ -9,15 +9,33 @@ import pytest
 from helpers import ROOT
 from tq_eval.inputs import prose
 from tq_eval.inputs.paper import SMALL_MODEL
+from tq_eval.running.costs import STOCK, Way
 from tq_eval.running.models import Model
 from tq_eval.running.runs import Run
+from tq_eval.tasks.demo.measure import agreement_in_words, answer_of
 
 
+@pytest.mark.slow
 def test_the_demo_finds_the_planted_fact_in_a_third_of_the_bytes(cli):
-    compressed = cli("demo").partition("TurboQuantCache, bits=4")[2]
+    printed = cli("demo")
+    compressed = printed.partition("TurboQuantCache, bits=4")[2]
     assert "marigold" in compressed.lower()
     assert re.search(r"back end: (numba|triton) \(fused\) in 30 of 30 layers", compressed)
     assert 3 < float(re.search(r"is (\S+) times the size", compressed)[1]) < 4
+    whole, chunked, ours = (int(rise.replace(",", "")) for rise in re.findall(r"added ([\d,]+) MB", printed))
+    assert ours < min(whole, chunked) / 2
+    same, places = map(int, re.search(r"same token at (\d+) of (\d+)", compressed).groups())
+    assert places >= same >= 0.9 * places > 5
+
+
+def test_the_demo_compares_predictions_along_the_full_caches_answer(model_folder):
+    prompt = list(range(2, 400))
+    full = answer_of(str(model_folder), prompt, STOCK)
+    coarse = answer_of(str(model_folder), prompt, Way(options={"bits": 2}), full.tokens)
+    assert coarse.tokens != full.tokens
+    same = (full.logits.argmax(1) == coarse.logits.argmax(1)).sum()
+    assert len(full.tokens) / 2 < same < len(full.tokens)
+    assert f"same token at {same} of {len(full.tokens)} places" in agreement_in_words(full.logits, coarse.logits)
 
 
 def test_the_demo_refuses_bad_bits_and_a_prompt_that_does_not_fit(refusal, model_folder, tmp_path):

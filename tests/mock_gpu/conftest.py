@@ -1,16 +1,16 @@
 """These tests need Triton's compiler in place of its interpreter, so the Makefile runs them by themselves."""
 
 import contextlib
-import importlib.util
-import os
 
 import pytest
 import torch
 
+from gpus import can_mock
+
 
 @pytest.fixture
 def mock_gpu():
-    if os.environ.get("TRITON_INTERPRET") != "0" or torch.cuda.is_available() or not importlib.util.find_spec("triton"):
+    if not can_mock():
         pytest.skip("it needs Triton, TRITON_INTERPRET=0 and no real GPU")
     from mock_gpu.driver import MockGpu
 

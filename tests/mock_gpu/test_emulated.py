@@ -37,7 +37,7 @@ def unchecked(monkeypatch):
     monkeypatch.setattr("tq_kernels.self_check._failure", lambda *trial, job: None)
 
 
-@pytest.mark.parametrize(("capability", "max_cache_len"), [(90, None), (80, 900), (75, None)])
+@pytest.mark.parametrize(("capability", "max_cache_len"), [(80, 900), (75, None)])
 @pytest.mark.filterwarnings("ignore:TurboQuantCache cannot fuse attention on cpu. the fused kernel needs")
 def test_the_readme_and_a_second_turn(mock_gpu, emulator, model, capability, max_cache_len):
     gpu = mock_gpu(capability, multiprocessors=1, execute=emulator)
@@ -46,16 +46,6 @@ def test_the_readme_and_a_second_turn(mock_gpu, emulator, model, capability, max
     assert cache.describe().rows[0][1:4] == ("fused" if capability >= 80 else "chunked", "triton", 640)
     assert ("attend" in {launch.kernel.name for launch in gpu.launches}) == (capability >= 80)
     assert relative_error(own, scenarios.two_turns(model, **sizes, backend="torch")[0]) < 2e-3
-
-
-def test_generate_batch_with_its_sizing_probe(mock_gpu, emulator, model, monkeypatch):
-    monkeypatch.setattr("transformers.generation.continuous_batching.model_runner.ModelRunner._probe_read_tokens", 1100)
-    gpu = mock_gpu(multiprocessors=1, execute=emulator)
-    sizes = {"lengths": (330, 190), "new_tokens": 4, "max_batch_tokens": 256}
-    with scenarios.sizing_probe():
-        own = scenarios.served(model, **sizes)
-    assert {launch.kernel.name for launch in gpu.launches} == {"append", "fold", "attend", "finish", "pack", "decode"}
-    assert own == scenarios.served(model, **sizes, backend="torch")
 
 
 @pytest.mark.parametrize(("capability", "bits"), [(80, 4), (90, 4), (90, 2.5), (80, 3)])

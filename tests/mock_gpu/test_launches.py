@@ -5,11 +5,13 @@ import torch
 from transformers import ContinuousBatchingConfig
 
 import scenarios
-from helpers import feed, llama_config, tiny_model
+from helpers import feed, llama_config, tiny_model, using
 from stores import make_store
+from tq_eval.bench.shapes import narrow_llama_8b
 from tq_hf import TurboQuantCache, VectorIndex, enable
 from tq_hf.pages.fit_report import FitOutcome
 from tq_kernels import operations, registered
+from tq_kernels.allocations import Allocations
 from tq_kernels.calls import Attention, Observed
 from tq_kernels.selection import select_backend
 
@@ -244,3 +246,28 @@ def test_all_but_attention_compiles_for_older_and_amd_gpus(mock_gpu, monkeypatch
     operations.pack(backend, store, Observed(keys))
     assert [kernel.name for kernel in compiled] == ["append", "decode", "decode", "pack"]
     assert all(kernel.metadata.target.arch == target[1] and kernel.metadata.shared <= 64 * 1024 for kernel in compiled)
+
+
+@pytest.mark.parametrize("padding", [0, 7])
+def test_a_chunk_at_100_000_tokens_is_small_and_an_unpadded_one_needs_no_mask(
+    mock_gpu, always_fitted, monkeypatch, padding
+):
+    from torch.nn.attention.bias import CausalBias
+
+    mock_gpu()
+    model, length, chunk, masks = tiny_model(narrow_llama_8b(1), dtype=torch.bfloat16), 100_000, 2048, []
+    cache, prompt = TurboQuantCache(model.config, key_bits=4), torch.ones((1, chunk), dtype=torch.long)
+    feed(cache, *torch.zeros(2, 1, 8, 1, 128, dtype=torch.bfloat16).expand(-1, -1, -1, 8, -1))
+    cache.update(*torch.zeros(2, 1, 8, 1, 128, dtype=torch.bfloat16).expand(-1, -1, -1, length - 8, -1), 0)
+    cache.layers[0].pack_unseen()
+
+    def sdpa(query, keys, values, mask, **options):  # a CPU would take minutes
+        masks.append(mask)
+        return torch.zeros_like(query)
+
+    monkeypatch.setattr("tq_kernels.sdpa.scaled_dot_product_attention", sdpa)
+    with Allocations() as allocations:
+        model(prompt, attention_mask=(torch.arange(length + chunk) >= padding)[None], logits_to_keep=1, **using(cache))
+    assert allocations.largest_bytes <= chunk * (length + chunk)  # transformers' own mask, a byte for each
+    assert allocations.peak_bytes < 4 * chunk * length
+    assert {isinstance(mask, CausalBias) for mask in masks} == {not padding}

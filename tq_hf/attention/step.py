@@ -14,6 +14,7 @@ from tq_kernels.store import UNLIMITED, Store
 from ..notices import Notices
 from ..spec.layers import LayerSpec
 from .call import AttentionCall
+from .masks import is_only_causal
 
 _SLOW = (
     "TurboQuantCache is decoding each layer for attention, which is right and stays small, but is slow. "
@@ -46,6 +47,7 @@ class LayerStep:
     is_decoded = False
     eager_query: Tensor | None = None
     is_stale = False  # once the layer has taken more tokens
+    _is_packed = _is_unpadded = False
     _decoded: tuple[Tensor, Tensor] | None = None
 
     def __init__(
@@ -71,10 +73,12 @@ class LayerStep:
 
     def attend(self, call: AttentionCall) -> Tensor:
         layer, store, query, sliding_size = self.layer, self.store, call.query, self.layer.spec.sliding_size
+        self._is_unpadded = self._needs_no_mask(call)
         attention = Attention(
             scale=call.scale,
-            mask=call.mask,
+            mask=None if self._is_unpadded else call.mask,
             mask_start=self.start,
+            causal=self._is_unpadded,
             softcap=call.softcap,
             sink_logits=call.sink_logits,
             lookback=UNLIMITED if sliding_size is None else min(UNLIMITED, sliding_size - 1 + self.new_tokens),
@@ -103,14 +107,23 @@ class LayerStep:
             layer.path = "chunked"
         return output
 
+    def _needs_no_mask(self, call: AttentionCall) -> bool:
+        """For a long step that follows others, and whose tokens are all still in the tail."""
+        if self.new_tokens <= FEWEST_FUSED_TOKENS or call.mask is None or self.filled is None:
+            return False
+        if self.filled == self.new_tokens or self._is_packed or self.layer.spec.sliding_size is not None:
+            return False
+        return is_only_causal(call.mask, new_tokens=self.new_tokens, filled=self.filled, layer=self.layer.spec.index)
+
     def observe(self, call: AttentionCall) -> None:
         if self.is_due:
             query = call.query_by_token(self.new_tokens) if self.layer.spec.options.recipe.heeds_queries else None
-            self.close(Observed(query, call.scale, real=call.real_tokens(self.new_tokens), real_start=self.start))
+            real = None if self._is_unpadded else call.real_tokens(self.new_tokens)
+            self.close(Observed(query, call.scale, real=real, real_start=self.start))
 
     def close(self, observed: Observed) -> None:
         if self.is_due:
-            self.is_due = False
+            self.is_due, self._is_packed = False, True
             if self._results:
                 observed = observed._replace(after=self._results)
             self.store = self.layer.pack(observed, new_tokens=self.new_tokens) or self.store

@@ -4,6 +4,7 @@ A graph must find its buffers in place. `generate` allocates a StaticCache of it
 the batch size nor the device. So the cache looks up the call stack for them, when it is asked for the sizes of a mask.
 """
 
+import functools
 import inspect
 from typing import Any, NamedTuple
 
@@ -81,6 +82,13 @@ def lengthen_rings(layers: list[Any], length: int) -> None:
                 layer.lengthen(max(length, 2 * layer.max_cache_len))  # seldom, since a graph is compiled for each size
 
 
+def is_compiled_by_user(model: Any) -> bool:
+    """accelerate replaces a forward too, with one that moves its inputs."""
+    forward = vars(model).get("forward")
+    is_accelerates = "_hf_hook" in vars(model) and isinstance(forward, functools.partial)
+    return (forward is not None and not is_accelerates) or model._compiled_call_impl is not None
+
+
 def _prefill_to_be_compiled() -> Prefill | None:
     """The `generate` call that is about to prefill on this thread, if it may do so in a graph."""
     frame = inspect.currentframe()
@@ -89,7 +97,6 @@ def _prefill_to_be_compiled() -> Prefill | None:
     if frame is None:
         return None
     model, generation_config, prompts = (frame.f_locals[name] for name in ("self", "generation_config", "input_ids"))
-    is_compiled_by_user = "forward" in vars(model) or model._compiled_call_impl is not None
-    if generation_config.prefill_chunk_size is None and not is_compiled_by_user:
+    if generation_config.prefill_chunk_size is None and not is_compiled_by_user(model):
         return None
     return Prefill(model, rows=len(prompts))

@@ -4,13 +4,14 @@ import collections
 import copy
 import gc
 import weakref
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
-from ..spec.budget import Budget, Demand
+from ..budget.budget import Budget
+from ..budget.needs import Demand, Needs
+from ..budget.working import Forward
 from ..spec.cache import CacheSpec
-from ..spec.shapes import shapes_in_use
 from .cache import TurboQuantCache
 from .probing import extra_bits_of
 
@@ -22,35 +23,54 @@ class _Lease:
 class CacheSource:
     """Widths are decided here, once, so that no call's text shapes another's cache."""
 
-    def __init__(self, model: Any, options: dict[str, Any], *, most_bytes: int | None) -> None:
-        self.config, self.options = model.config, options
+    def __init__(self, model: Any, options: dict[str, Any], *, memory: int | Literal["auto"] | None) -> None:
+        self.model, self.options, self.memory = model, options, memory
+        self.is_fixed = options.get("max_cache_len") is not None
         spec = CacheSpec.of(model.config, **options)
         self._extra_bits = extra_bits_of(model) if spec.options.may_widen and spec.packed_layers else None
-        self.budget = None if most_bytes is None else Budget(most_bytes, self._spec_with, shapes_in_use(model))
         self._spare: collections.deque[TurboQuantCache] = collections.deque(maxlen=1)
+        self._budget: tuple[Any, Budget] | None = None
+        if memory is not None:
+            self.budget()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_spare": collections.deque(maxlen=1)}
+        return vars(self) | {"_spare": collections.deque(maxlen=1), "_budget": None}
 
-    def _spec_with(self, **changes: Any) -> CacheSpec:
-        return CacheSpec.of(self.config, **self.options, **changes).with_extra_bits(self._extra_bits)
+    def spec(self, **changes: Any) -> CacheSpec:
+        return CacheSpec.of(self.model.config, **self.options, **changes).with_extra_bits(self._extra_bits)
+
+    def budget(self) -> Budget:
+        """It is made again when the model has been cast, moved or reshaped."""
+        model, device_type = self.model, self.model.device.type
+        places = {(parameter.dtype, parameter.device) for parameter in model.parameters()}
+        autocast = torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type)
+        state = places, autocast, repr(vars(model.config.get_text_config(decoder=True)))
+        if (latest := self._budget) is None or latest[0] != state:
+            latest = self._budget = state, Budget(model, self.spec)
+        return latest[1]
 
     @torch.compiler.disable
-    def cache_for(self, demand: Demand) -> TurboQuantCache:
-        if self.budget is not None:
-            return TurboQuantCache._of(self.budget.spec_for(demand), self.config)
-        if self.options.get("max_cache_len") is None:
-            return TurboQuantCache._of(self._spec_with(), self.config)
-        return self._lent()
+    def cache_for(self, demand: Demand, *, most_bytes: int | None = None) -> TurboQuantCache:
+        """For a forward that `generate` did not make. most_bytes: what its call has left of `memory`."""
+        if self.memory is None:
+            return self.cache_of(self.spec())
+        memory = self.memory if most_bytes is None else most_bytes
+        forward = Forward(demand.rows, demand.tokens, demand.tokens)
+        return self.cache_of(self.budget().allot(memory, Needs([demand]), forward).spec)
 
-    def _lent(self) -> TurboQuantCache:
+    def cache_of(self, spec: CacheSpec) -> TurboQuantCache:
+        return self._lent(spec) if self.is_fixed else TurboQuantCache._of(spec, self.model.config)
+
+    def _lent(self, spec: CacheSpec) -> TurboQuantCache:
         """A compiled graph belongs to a fixed cache's buffers, so they are lent again once nobody holds the cache."""
         if not self._spare:
             gc.collect()  # compiling leaves the first call's cache in a cycle of references
         try:
             owner = self._spare.pop()
         except IndexError:
-            owner = TurboQuantCache._of(self._spec_with(), self.config)
+            owner = None
+        if owner is None or owner._spec.identity() != spec.identity():
+            owner = TurboQuantCache._of(spec, self.model.config)
         owner.reset()
         lent = copy.copy(owner)
         lent.lease = _Lease()

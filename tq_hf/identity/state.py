@@ -25,7 +25,7 @@ _UNRELATED = {
     *("name_or_path", "_name_or_path", "_commit_hash", "transformers_version", "warnings_issued", "forward"),
     *("generation_config", "_cache", "_compiled_call", "_last_compile_config", "_cached_continuous_batching_manager"),
     *("_output_capturing_hooks_installed", "_hf_hook", "_old_forward", "rope_deltas"),
-    *("generate", "_prepare_cache_for_generation", "init_continuous_batching"),
+    *("generate", "_prepare_cache_for_generation", "init_continuous_batching", "create_masks_for_generate"),
 }
 _local_functions: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from ..cache.cache import TurboQuantCache
-from ..compat import CACHE_KEYWORD
 from ..identity.scopes import current_scope, owner_of
 from ..identity.state import ModelState
+from ..prefill.reader import Reader
 from ..spec.model import stable_rotary_length
 from . import layers, reusable
 from .checkpoints import checkpoints
@@ -33,24 +33,19 @@ class Stats:
 
 
 @dataclasses.dataclass
-class _Call:
-    """Its cache is set if it turns out to be a plain one."""
+class PrefixUse:
+    """One call's use of the kept prefixes. Its cache is set if the call turns out to be a plain one."""
 
-    reuse: "Reuse"
     prompt: np.ndarray
     owner: bytes
     cache: TurboQuantCache | None = None
     found: Found = dataclasses.field(default_factory=Found)
 
 
-_current_call: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("call", default=None)
-
-
 class Reuse:
     def __init__(self, model: Any, kept: KeptPrefixes) -> None:
         self.model, self.kept = model, kept
         self._stats, self._lock = Stats(), threading.Lock()
-        self._can_continue: dict[frozenset[str], bool] = {}  # by the token types that a call gives
 
     def __reduce__(self) -> tuple[type, tuple[Any, KeptPrefixes]]:
         return Reuse, (self.model, self.kept)
@@ -64,62 +59,46 @@ class Reuse:
             old = self._stats
             self._stats = Stats(old.prompt_tokens + prompt, old.reused_tokens + reused, 0, miss or old.latest_miss)
 
-    def generate(self, args: tuple[Any, ...], kwargs: dict[str, Any], read_state: Callable[[], ModelState]) -> Any:
-        arguments = dict(zip(reusable.POSITIONAL, args, strict=False)) | kwargs
-        call, tokens = self._call_for(arguments, read_state), reusable.tokens_in(arguments)
+    def begin(self, arguments: dict[str, Any], read_state: Callable[[], ModelState]) -> PrefixUse | None:
+        """Before a call with these arguments. None if its cache depends on more than its tokens."""
+        tokens = reusable.tokens_in(arguments)
         self._count(prompt=0 if tokens is None else tokens.numel())
         reused_tokens.set(0)
-        outer = _current_call.set(call)
-        try:
-            output = type(self.model).generate(self.model, *args, **kwargs)
-        finally:
-            _current_call.reset(outer)
-        if call is not None and call.cache is not None:
-            sequence = (output if isinstance(output, torch.Tensor) else output.sequences)[0].cpu().numpy()
-            length = int(call.cache.get_seq_length())
-            if len(call.prompt) <= length <= len(sequence) <= stable_rotary_length(self.model.config):
-                self._keep(call, call.cache, sequence[:length])
-        return output
-
-    def _call_for(self, arguments: dict[str, Any], read_state: Callable[[], ModelState]) -> _Call | None:
-        doubt = reusable.why_not_by_tokens(self.model, arguments) or self._why_no_continuing(arguments)
+        doubt = reusable.why_not_by_tokens(self.model, arguments)
         if doubt is None and (doubt := (state := read_state()).doubt) is None:
-            prompt = arguments["inputs"] if arguments.get("inputs") is not None else arguments["input_ids"]
-            return _Call(self, prompt[0].cpu().numpy(), owner_of(state.digest, scope=current_scope.get()))
+            assert tokens is not None
+            return PrefixUse(tokens[0].cpu().numpy(), owner_of(state.digest, scope=current_scope.get()))
         self._count(miss=doubt)
         return None
 
-    def _why_no_continuing(self, arguments: dict[str, Any]) -> str | None:
-        token_types = frozenset(name for name in reusable.TOKEN_TYPES if arguments.get(name) is not None)
-        if token_types not in self._can_continue:
-            self._can_continue[token_types] = reusable.can_continue(self.model, token_types)
-        return None if self._can_continue[token_types] else "the model reads a prompt differently in parts"
-
-    def fill(self, cache: TurboQuantCache, config: Any, mode: Any, model_kwargs: dict[str, Any]) -> None:
-        """Give the running call's empty cache what is known of its prompt."""
-        if (call := _current_call.get()) is None or call.reuse is not self:
+    def fill(self, use: PrefixUse, cache: TurboQuantCache, reader: Reader, *, is_plain: bool) -> None:
+        """Give the call's empty cache what is known of its prompt, and tell its reader where to keep more."""
+        if not is_plain:
+            self._count(miss="the call has padding, beams, drafts, several answers or outputs for each token")
             return
-        if not reusable.is_plain(config, mode, model_kwargs, call.prompt):
-            self._count(miss="the call has padding, beams, drafts, several answers, chunks or outputs for each token")
-            return
-        call.cache, call.owner = cache, call.owner + json.dumps(cache._spec.identity()).encode()
-        call.found = self.kept.start_from(call.prompt, call.owner, cache)
-        reused_tokens.set(call.found.tokens)
-        miss = None if call.found.tokens else "nothing kept for this model, options and scope begins like the prompt"
-        self._count(reused=call.found.tokens, miss=miss)
+        use.cache, use.owner = cache, use.owner + json.dumps(cache._spec.identity()).encode()
+        use.found = self.kept.start_from(use.prompt, use.owner, cache)
+        reused_tokens.set(use.found.tokens)
+        miss = None if use.found.tokens else "nothing kept for this model, options and scope begins like the prompt"
+        self._count(reused=use.found.tokens, miss=miss)
+        if use.found.tokens and reader.setting is None:  # read whole, the rest would need a mask over all the tokens
+            reader.setting = "auto"
         if not layers.can_go_back(cache):
-            for place in checkpoints(start=call.found.tokens, length=len(call.prompt)):
-                self._read(call.prompt, range(int(cache.get_seq_length()), place), cache, model_kwargs)
-                self._keep(call, cache, call.prompt[:place])
+            reader.checkpoints = checkpoints(start=use.found.tokens, length=len(use.prompt))
+            reader.at_checkpoint = lambda position: self._keep(use, use.prompt[:position])
 
-    def _read(self, prompt: np.ndarray, part: range, cache: TurboQuantCache, model_kwargs: dict[str, Any]) -> None:
-        inputs = {"input_ids": torch.tensor(prompt[None, part.start : part.stop], device=self.model.device)}
-        if (positions := model_kwargs.get("position_ids")) is not None:
-            inputs["position_ids"] = positions[..., part.start : part.stop]
-        self.model.base_model(**inputs, use_cache=True, **{CACHE_KEYWORD: cache})
+    def finish(self, use: PrefixUse, output: Any) -> None:
+        if use.cache is not None:
+            sequence = (output if isinstance(output, torch.Tensor) else output.sequences)[0].cpu().numpy()
+            length = int(use.cache.get_seq_length())
+            if len(use.prompt) <= length <= len(sequence) <= stable_rotary_length(self.model.config):
+                self._keep(use, sequence[:length])
 
-    def _keep(self, call: _Call, cache: TurboQuantCache, tokens: np.ndarray) -> None:
+    def _keep(self, use: PrefixUse, tokens: np.ndarray) -> None:
+        assert use.cache is not None
+        if int(use.cache.get_seq_length()) != len(tokens):  # the model has dropped this cache for another
+            return
         try:
-            call.found = self.kept.keep(tokens, call.owner, cache, call.found)
+            use.found = self.kept.keep(tokens, use.owner, use.cache, use.found)
         except ValueError as error:
             self._count(miss=f"this model's cache cannot be kept. {error}")

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import DynamicCache, GenerationConfig
-from transformers.cache_utils import LinearAttentionCacheLayerMixin
+from transformers import GenerationConfig
 
-from ..compat import CACHE_KEYWORD
+from ..compat import CHUNKS_CONTINUE_A_CACHE
+from ..prefill.continuing import TOKEN_TYPES, can_continue
 from ..spec.model import stable_rotary_length
 
 # Arguments of `generate`, beside a GenerationConfig's fields, that leave the model's keys and values alone.
@@ -17,9 +17,7 @@ _HARMLESS = {
     *("prefix_allowed_tokens_fn", "streamer", "tokenizer", "synced_gpus"),
 }
 # Fields under which `generate` feeds other tokens than the prompt's remainder, or returns something for each of them.
-_HARMFUL = ("prefill_chunk_size", "token_healing", "output_attentions", "output_hidden_states")
-TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # a processor adds them, all zero, to text without images
-POSITIONAL = ("inputs", "generation_config", "logits_processor", "stopping_criteria", "an argument by position")
+_HARMFUL = ("token_healing", "output_attentions", "output_hidden_states")
 _CONFIG_FIELDS = set(vars(GenerationConfig()))
 
 
@@ -40,6 +38,8 @@ def why_not_by_tokens(model: Any, arguments: dict[str, Any]) -> str | None:
         return "the call does not have one row of tokens"
     if tokens.shape[1] >= stable_rotary_length(model.config):
         return "the model changes its rotary frequencies at this length"
+    if not can_continue(model, [name for name in TOKEN_TYPES if arguments.get(name) is not None]):
+        return "the model reads a prompt differently in parts"
     return None
 
 
@@ -47,24 +47,8 @@ def is_plain(config: Any, mode: Any, model_kwargs: dict[str, Any], prompt: np.nd
     """Once `generate` has merged its settings and made its mask: one sequence, decoded a token at a time, unpadded."""
     if mode not in ("greedy_search", "sample") or (config.num_return_sequences or 1) > 1:
         return False
+    if config.prefill_chunk_size is not None and not CHUNKS_CONTINUE_A_CACHE:
+        return False
     mask = model_kwargs.get("attention_mask")
     is_unpadded = mask is None or (mask.shape == (1, len(prompt)) and bool(mask.all()))
     return is_unpadded and not any(getattr(config, field, None) for field in _HARMFUL)
-
-
-def can_continue(model: Any, token_types: frozenset[str]) -> bool:
-    """Whether a prompt read in parts, with no token types, gives what it does whole, with these types all zero.
-
-    Some recurrent layers start afresh unless they get one token, and some models that take images look ahead.
-    """
-    whole, parts = DynamicCache(config=model.config), DynamicCache(config=model.config)
-    is_recurrent = any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in whole.layers)
-    if not (is_recurrent or token_types or model.config.get_text_config(decoder=True) is not model.config):
-        return True
-    tokens = torch.arange(1, 9, device=model.device).unsqueeze(0)
-    types = dict.fromkeys(token_types, torch.zeros_like(tokens))
-    with torch.no_grad():
-        expected = model(tokens, use_cache=True, **types, **{CACHE_KEYWORD: whole}).logits[0].float()
-        logits = [model(part, use_cache=True, **{CACHE_KEYWORD: parts}).logits[0] for part in tokens.split(4, 1)]
-    error = (torch.cat(logits).float() - expected).norm(dim=1).max()
-    return bool(error <= max(1e-4, 4 * torch.finfo(model.dtype).eps) * expected.norm(dim=1).max())

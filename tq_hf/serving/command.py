@@ -13,7 +13,7 @@ from ..compat import require_continuous_batching
 from .server.settings import Settings
 
 _KEYS = "TQ_API_KEY"
-_SERVER_PACKAGES = ("llguidance", "prometheus_client", "psutil")  # beyond those of `transformers serve`
+_SERVER_PACKAGES = ("llguidance", "prometheus_client")  # beyond those of `transformers serve`
 _SELF_EXPLAINING = (OSError, ValueError, RuntimeError, argparse.ArgumentError)
 
 

@@ -99,6 +99,11 @@ class CacheSpec:
         rings = tuple(layer.index for layer in spec.packed_layers if layer.history is not None)
         return spec.with_allocation(allocation_of(self.profile, self.options.ceilings.bits, (whole, rings)))
 
+    def first_layers(self, count: int) -> "CacheSpec":
+        """Of the same cache for a model that stops early."""
+        skipped = tuple(index for index in self.skipped if index < count)
+        return dataclasses.replace(self, layers=self.layers[:count], skipped=skipped)
+
     def uncompressed(self) -> "CacheSpec":
         """Of a growing cache with transformers' own layers throughout."""
         layers = tuple(

@@ -47,6 +47,11 @@ def model_shape(config: PreTrainedConfig) -> dict[str, Any]:
     }
 
 
+def has_experts(config: PreTrainedConfig) -> bool:
+    fields = vars(config.get_text_config(decoder=True))
+    return any(fields.get(name) for name in ("num_experts", "num_local_experts", "n_routed_experts"))
+
+
 def rotary_settings(config: PreTrainedConfig) -> Any:
     """Cached keys are already rotated, so they suit only these settings. As JSON would give them back."""
     config = config.get_text_config(decoder=True)
@@ -74,15 +79,21 @@ def context_length(config: PreTrainedConfig) -> int | None:
     return min(map(stretched, _rotary_by_layer_type(config)))
 
 
+def rotary_switches(config: PreTrainedConfig) -> dict[str, int]:
+    """By kind of scaling, the length past which the rotary frequencies depend on how many tokens there are."""
+    config, switches = config.get_text_config(decoder=True), {}
+    for settings in _rotary_by_layer_type(config):
+        if settings.get("rope_type") == "longrope":
+            trained = settings.get("original_max_position_embeddings")
+            switches["longrope"] = trained or config.original_max_position_embeddings
+        elif settings.get("rope_type") == "dynamic":
+            switches["dynamic"] = config.max_position_embeddings
+    return switches
+
+
 def stable_rotary_length(config: PreTrainedConfig) -> float:
     """Up to so many tokens, the rotary frequencies do not depend on how many there are."""
-    config, lengths = config.get_text_config(decoder=True), [math.inf]
-    for own in _rotary_by_layer_type(config):
-        if own.get("rope_type") == "longrope":
-            lengths.append(own.get("original_max_position_embeddings") or config.original_max_position_embeddings)
-        elif own.get("rope_type") == "dynamic":
-            lengths.append(config.max_position_embeddings)
-    return min(lengths)
+    return min(rotary_switches(config).values(), default=math.inf)
 
 
 def _rotary_by_layer_type(text_config: PreTrainedConfig) -> list[dict[str, Any]]:

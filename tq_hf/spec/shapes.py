@@ -1,11 +1,14 @@
 """The sizes of what a layer caches. Only the model knows them: latents, heads that differ, recurrent states."""
 
+import contextlib
 import copy
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 from torch import Tensor
-from transformers import AutoModel, DynamicCache, PreTrainedConfig
+from transformers import AutoModel, AutoModelForCausalLM, DynamicCache, PreTrainedConfig
 
 from tq_kernels.plan import Plan
 
@@ -37,27 +40,36 @@ def shape_of_exact(layer: Any) -> LayerShape:
     return LayerShape(keys.shape[1], keys.shape[3], layer.values.shape[-1], keys.dtype.itemsize, state_bytes)
 
 
-def shapes_in_use(model: Any) -> list[LayerShape]:
-    """It runs one token."""
-    cache, token = DynamicCache(config=model.config), torch.zeros((1, 1), dtype=torch.long, device=model.device)
+def read_zeros(model: Any, cache: DynamicCache, tokens: int = 1) -> None:
+    """Run the model over so many tokens of one row, for their shapes alone."""
+    prompt = torch.zeros((1, tokens), dtype=torch.long, device=model.device)
     with torch.no_grad(), evaluating(model):
-        model.base_model(input_ids=token, use_cache=True, **{CACHE_KEYWORD: cache})
-    return list(map(shape_of_exact, cache.layers))
+        model.base_model(input_ids=prompt, use_cache=True, **{CACHE_KEYWORD: cache})
 
 
-def shapes_of_model(config: PreTrainedConfig, dtype: torch.dtype | None = None) -> list[LayerShape]:
-    """It runs one token on the meta device."""
-    dtype = dtype or config.dtype or torch.float32
+@contextlib.contextmanager
+def without_weights(config: PreTrainedConfig, dtype: torch.dtype, *, experts: str = "batched_mm") -> Iterator[Any]:
+    """The text model on the meta device, with attention and experts that look at no values."""
     config = copy.deepcopy(config.get_text_config(decoder=True))
-    config._attn_implementation, config._experts_implementation = "eager", "batched_mm"  # these look at no values
-    cache = DynamicCache(config=config)
+    config._attn_implementation, config._experts_implementation = "eager", experts
     try:
-        with torch.device("meta"), torch.no_grad():
-            model = AutoModel.from_config(config, dtype=dtype).eval()
-            model(input_ids=torch.zeros((1, 1), dtype=torch.long), use_cache=True, **{CACHE_KEYWORD: cache})
+        with torch.device("meta"):
+            yield AutoModel.from_config(config, dtype=dtype)
     except Exception as error:  # whatever this model's code does without values
         raise ValueError(
             f"Cannot estimate the cache of a {config.model_type} model, which does not run without weights "
             f"({type(error).__name__}: {error}). Fill a short cache, and scale its nbytes."
         ) from error
+
+
+def shapes_of_model(config: PreTrainedConfig, dtype: torch.dtype | None = None) -> list[LayerShape]:
+    with without_weights(config, dtype or config.dtype or torch.float32) as model:
+        read_zeros(model, cache := DynamicCache(config=model.config))
     return list(map(shape_of_exact, cache.layers))
+
+
+def parameter_count(config: PreTrainedConfig) -> int:
+    """Of the class that the config names. A GGUF file's config names none, and remote code's is not transformers'."""
+    named = getattr(transformers, config.architectures[0], None) if config.architectures else None
+    with torch.device("meta"):
+        return int((named or AutoModelForCausalLM.from_config)(copy.deepcopy(config)).num_parameters())

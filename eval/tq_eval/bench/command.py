@@ -4,7 +4,7 @@ from pathlib import Path
 from ..inputs.arguments import add
 
 ABOUT = "Speed and memory against the uncompressed cache, in Llama-3.1-8B's shapes."
-PARTS = ["generate", "layer", "search", "model", "compiled", "serving", "prefixes", "restarts"]
+PARTS = ["generate", "prompt", "layer", "search", "model", "compiled", "serving", "prefixes", "restarts"]
 
 
 def add_arguments(parser: ArgumentParser) -> None:

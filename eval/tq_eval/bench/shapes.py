@@ -13,7 +13,9 @@ from ..running.methods import FULL, make_cache
 
 BITS = (4, 3.5, 2.5)
 KV_HEADS = 8
-BASELINES = DYNAMIC, DENSE, STATIC, STOCK, COLD = "DynamicCache", "best dense", "StaticCache", "stock engine", "cold"
+DYNAMIC, CHUNKED, DENSE, STATIC = "DynamicCache", "DynamicCache in chunks", "best dense", "StaticCache"
+STOCK, COLD = "stock engine", "cold"
+BASELINES = DYNAMIC, CHUNKED, DENSE, STATIC, STOCK, COLD
 Size = tuple[int, int]  # batch and tokens
 
 
@@ -82,6 +84,8 @@ class Workload:
     model: LlamaConfig
     decode_sizes: tuple[Size, ...]
     prefill_tokens: int
+    prompt_tokens: int  # of the prompt whose process is measured
+    process_rounds: int = 3
     steps: int = 128  # so that every timing includes the packing of one page
     layer_rounds: int = 7
     model_rounds: int = 3
@@ -109,6 +113,8 @@ def workload(device: torch.device, quick: bool) -> Workload:
             model=_tiny(),
             decode_sizes=((2, 300),),
             prefill_tokens=300,
+            prompt_tokens=4500,
+            process_rounds=1,
             steps=4,
             layer_rounds=2,
             model_rounds=2,
@@ -131,6 +137,8 @@ def workload(device: torch.device, quick: bool) -> Workload:
             model=llama_8b(),
             decode_sizes=((8, 32768), (1, 1024)),
             prefill_tokens=32768,
+            prompt_tokens=100_000,
+            process_rounds=1,
             serving_size=(32, 4096),
             compiled_batches=(128, 112, 96, 80, 64, 56, 48, 40, 32, 28, 24, 20, 16, 14, 12, 10, 8, 6, 4, 3, 2, 1),
         )
@@ -142,6 +150,7 @@ def workload(device: torch.device, quick: bool) -> Workload:
         model=_smollm2(),
         decode_sizes=((1, 4096), (1, 256)),
         prefill_tokens=2048,
+        prompt_tokens=7600,
     )
 
 

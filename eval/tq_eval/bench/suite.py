@@ -15,7 +15,7 @@ from tq_hf.internals import SUPPORTS_BATCHING, select_backend
 from ..report.table import aligned
 from ..running.models import default_device
 from ..running.runs import environment
-from . import generating, layer, model, prefixes, restarts, search, serving
+from . import generating, layer, model, prefixes, prompts, restarts, search, serving
 from .meters import Result, bandwidth_ceiling
 from .plot import bar_chart
 from .shapes import BASELINES, Workload, large_workload, workload
@@ -26,6 +26,8 @@ def _cases(
 ) -> Iterator[Iterator[Result]]:
     if part == "generate":
         yield generating.generate(work, network())
+    elif part == "prompt":
+        yield prompts.long_prompt(work, device)
     elif part == "layer":
         for measure in (layer.attention_alone, layer.decode_step):
             yield from (measure(work, size, device) for size in work.layer_sizes)

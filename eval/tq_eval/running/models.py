@@ -84,10 +84,13 @@ class Model:
 
     @property
     def dtype(self) -> torch.dtype:
+        return self.dtype_on(default_device().type)
+
+    def dtype_on(self, device_type: str) -> torch.dtype:
         if self.dtype_name != "auto":
             return getattr(torch, self.dtype_name)
         # Most CPUs only emulate 16-bit arithmetic.
-        return (self.config.dtype or torch.float32) if torch.cuda.is_available() else torch.float32
+        return (self.config.dtype or torch.float32) if device_type == "cuda" else torch.float32
 
     @property
     def context(self) -> int:

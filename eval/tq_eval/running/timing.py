@@ -16,6 +16,8 @@ class Generation:
     tokens: Tensor  # [batch, new tokens]
     prefill_seconds: float
     decode_seconds: float
+    cache: Any
+    logits: tuple[Tensor, ...]  # of each new token, if they were asked for
 
     @property
     def tokens_a_second(self) -> float:
@@ -36,8 +38,15 @@ class _Stopwatch:
         pass
 
 
-def timed_generate(network: Any, prompt: Tensor, cache: Cache, **options: Any) -> Generation:
+def timed_generate(network: Any, prompt: Tensor, cache: Cache | None, **options: Any) -> Generation:
+    """Without a cache, the model makes its own."""
     watch, prompt = _Stopwatch(), prompt.to(network.device)
     options |= {CACHE_KEYWORD: cache, "attention_mask": torch.ones_like(prompt), "streamer": watch, "do_sample": False}
-    tokens = network.generate(prompt, **options)[:, prompt.shape[1] :]
-    return Generation(tokens, watch.times[1] - watch.times[0], watch.times[-1] - watch.times[1])
+    output = network.generate(prompt, return_dict_in_generate=True, **options)
+    return Generation(
+        tokens=output.sequences[:, prompt.shape[1] :],
+        prefill_seconds=watch.times[1] - watch.times[0],
+        decode_seconds=watch.times[-1] - watch.times[1],
+        cache=output[CACHE_KEYWORD],
+        logits=output.logits or (),
+    )

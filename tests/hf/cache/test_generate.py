@@ -232,12 +232,13 @@ def test_a_short_sliding_window_behaves_as_in_dynamic_cache():
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.usefixtures("never_dense")
 @pytest.mark.parametrize("padding", [0, 150])
-def test_generate_on_the_triton_kernels(padding):
-    model = tiny_model(dtype=torch.bfloat16).cuda()
+def test_generate_on_the_triton_kernels(gpu, padding):
+    model = tiny_model(dtype=torch.bfloat16).to(gpu.device)
     cache = TurboQuantCache(model.config, bits=8)
-    check(model, {name: tensor.cuda() for name, tensor in prompt(2, 317, padding).items()}, cache, 2 * CLOSE)
+    check(model, {name: tensor.to(gpu.device) for name, tensor in prompt(2, 317, padding).items()}, cache, 2 * CLOSE)
     assert "triton" in cache.describe()
 
 

@@ -37,7 +37,10 @@ def test_a_model_that_fits_one_device_is_not_spread(monkeypatch, free_gigabytes,
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(free_gigabytes))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: (free_gigabytes[gpu] * 10**9, 80 * 10**9))
+    current = []
+    monkeypatch.setattr(torch.cuda, "set_device", current.append)
     loader = placed(**flags)
+    assert current == ([] if device == "auto" else [int(str(device)[-1])])  # whose free memory sizes the pool
     assert (loader.device, loader.dtype) == (device, torch.float32 if "dtype" in flags else "auto")
 
 

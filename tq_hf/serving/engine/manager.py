@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from transformers import ContinuousBatchingConfig
 from transformers.generation.continuous_batching.cb_logits_processors import (
     CLASSIC_TO_CB_PROCESSORS_MAP,
@@ -132,7 +133,9 @@ class _Manager(ContinuousBatchingManager):
             super()._generation_step()
 
     def _get_batch_processor(self) -> ContinuousBatchProcessor:
-        is_new, processor = self.batch_processor is None, super()._get_batch_processor()
+        is_new = self.batch_processor is None
+        with torch.accelerator.device_index(self.model.device.index):  # the engine measures the current GPU
+            processor = super()._get_batch_processor()
         if is_new:
             logging.getLogger("tq_hf").info(f"tq-hf: {processor.cache.capacity_in_words()}")
         return processor

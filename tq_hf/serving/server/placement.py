@@ -5,8 +5,9 @@ from typing import Any
 
 import psutil
 import torch
-import transformers
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import PreTrainedConfig
+
+from ...spec.shapes import parameter_count
 
 _ROOM = 1.25  # a device must have so many times the weights' bytes, for activations and a pool
 _QUANTIZED_BYTES = {"bnb-4bit": 0.6, "bnb-8bit": 1.1}  # a weight, with its scales and the unquantized embeddings
@@ -21,8 +22,10 @@ def place(loader: Any, config: PreTrainedConfig) -> None:
     """Settle the `device` and `dtype` of transformers' loader, where they are "auto"."""
     own_dtype = loader.dtype if isinstance(loader.dtype, torch.dtype) else config.dtype or torch.float32
     if loader.device == "auto" and torch.cuda.device_count() > 1:
-        weight_bytes = _parameter_count(config) * _QUANTIZED_BYTES.get(loader.quantization, own_dtype.itemsize)
+        weight_bytes = parameter_count(config) * _QUANTIZED_BYTES.get(loader.quantization, own_dtype.itemsize)
         loader.device = _one_gpu_or_all(weight_bytes)
+    if (gpu := _gpu_index(loader.device)) is not None:
+        torch.cuda.set_device(gpu)  # transformers sizes the pool from this thread's current GPU
     is_on_cpu = loader.device == "cpu" or (loader.device == "auto" and not torch.accelerator.is_available())
     is_quantized = loader.quantization is not None or getattr(config, "quantization_config", None) is not None
     if loader.dtype == "auto" and is_on_cpu and not is_quantized and _is_emulated(own_dtype):
@@ -35,6 +38,11 @@ def _one_gpu_or_all(weight_bytes: float) -> int | str:
     return free_bytes.index(max(free_bytes)) if max(free_bytes) >= _ROOM * weight_bytes else "auto"
 
 
+def _gpu_index(device: int | str) -> int | None:
+    number = str(device).removeprefix("cuda:")
+    return int(number) if number.isdigit() else None
+
+
 def _is_emulated(dtype: torch.dtype) -> bool:
     capabilities = torch.cpu.get_capabilities()
     return dtype in _NATIVE_INSTRUCTIONS and not any(map(capabilities.get, _NATIVE_INSTRUCTIONS[dtype]))
@@ -42,15 +50,8 @@ def _is_emulated(dtype: torch.dtype) -> bool:
 
 def _float32_if_it_fits(config: PreTrainedConfig, own_dtype: torch.dtype) -> torch.dtype:
     log, lack = logging.getLogger("tq_hf"), f"tq-hf: this processor has no instructions for {own_dtype}"
-    if psutil.virtual_memory().available < _ROOM * _parameter_count(config) * torch.float32.itemsize:
+    if psutil.virtual_memory().available < _ROOM * parameter_count(config) * torch.float32.itemsize:
         log.warning(f"{lack}, and float32 would not fit in memory. Prompts will be read slowly.")
         return own_dtype
     log.info(f"{lack}, so the model is loaded in float32. --dtype chooses another.")
     return torch.float32
-
-
-def _parameter_count(config: PreTrainedConfig) -> int:
-    """The config of a GGUF file names no class."""
-    build = getattr(transformers, config.architectures[0]) if config.architectures else AutoModelForCausalLM.from_config
-    with torch.device("meta"):
-        return int(build(config).num_parameters())

@@ -1,0 +1,1 @@
+"""How long a context fits in a given memory."""

@@ -1,0 +1,173 @@
+"""One `generate` call on an enabled model: its caches, its share of memory, and how its prompt is read."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from .budget.needs import Demand, is_guided, needs_of
+from .budget.working import Forward
+from .cache.before_graphs import is_compiled_by_user
+from .cache.cache import TurboQuantCache
+from .cache.sources import CacheSource
+from .compat import CACHE_KEYWORD
+from .prefill.chunks import ChunkSetting, checked_setting
+from .prefill.prompt import Prompt, rows_and_tokens
+from .prefill.reader import Reader
+from .prefixes.calls import PrefixUse
+from .spec.cache import CacheSpec
+
+_POSITIONAL = (
+    *("inputs", "generation_config", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"),
+    *("synced_gpus", "assistant_model", "streamer", "negative_prompt_ids", "negative_prompt_attention_mask"),
+)
+_MODES_THAT_USE_ONE_LOGIT = ("greedy_search", "sample", "beam_search", "beam_sample")
+_running: contextvars.ContextVar["Call | None"] = contextvars.ContextVar("generate call", default=None)
+
+
+def running_call(model: Any) -> "Call | None":
+    """This thread's innermost call, if it is on this model."""
+    call = _running.get()
+    return call if call is not None and call.model is model else None
+
+
+class Call:
+    """Its spec and its reader are None until it has a cache of ours. A call with the user's cache never does."""
+
+    spec: CacheSpec | None = None
+    reader: Reader | None = None
+    prefixes: PrefixUse | None = None
+    _main = Demand(1, 1)
+    _new_tokens = 0  # of the answer, at most
+    _spare_bytes = 0
+    _awaits_guidance = _awaits_check = False
+
+    def __init__(self, model: Any, source: CacheSource, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.model, self.source, self.outer = model, source, running_call(model)
+        self.arguments = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
+        self._at_end = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with self._at_end:
+            self._at_end.callback(_running.reset, _running.set(self))
+            yield
+
+    def first_cache(
+        self, generation: Any, mode: Any, inputs: dict[str, Any], main: Demand, *, chunk: ChunkSetting, kept_room: int
+    ) -> TurboQuantCache | None:
+        """In place of the stock cache in `inputs`. None leaves that one.
+
+        kept_room: the bytes that kept prefixes may yet take
+        """
+        stock, outer = inputs[CACHE_KEYWORD], self.outer if generation.is_assistant else None
+        if outer is not None:  # the model drafts for itself, perhaps with a config that hides its later layers
+            if outer.spec is None or outer.reader is None:
+                return None
+            self.spec, self.reader = (
+                outer.spec.first_layers(len(stock.layers)),
+                Reader(self.model, outer.reader.setting),
+            )
+            return recording_like(stock, TurboQuantCache._of(self.spec, self.model.config))
+        self.reader = Reader(self.model, self._chunk_setting(generation, inputs, chunk))
+        self._allot(generation, inputs, main, kept_room)
+        assert self.spec is not None
+        cache = recording_like(stock, self.source.cache_of(self.spec))
+        if mode in _MODES_THAT_USE_ONE_LOGIT and self.arguments.get("custom_generate") is None:
+            self.reader.need_one_logit.append(cache)
+        self._awaits_guidance = is_guided(generation)
+        self._chunk_the_assistants_prompt()
+        return cache
+
+    def _chunk_setting(self, generation: Any, inputs: dict[str, Any], default: ChunkSetting) -> ChunkSetting:
+        """A call's own value wins. transformers keeps one only for a prefill that it, or the user, compiles."""
+        is_own = generation.prefill_chunk_size is not None or "prefill_chunk_size" in self.arguments
+        setting = checked_setting(generation.prefill_chunk_size) if is_own else default
+        if _ranks_keep_in_step(self.model, self.arguments):
+            return None
+        if self.source.is_fixed:
+            fixed = inputs | {CACHE_KEYWORD: TurboQuantCache._of(self.source.spec(), self.model.config)}
+            compiles_chunks = isinstance(generation.prefill_chunk_size, int)
+            compiles_chunks &= self.model._valid_auto_compile_criteria(fixed, generation)
+            if compiles_chunks or is_compiled_by_user(self.model):
+                return None
+        generation.prefill_chunk_size = None
+        return setting
+
+    def _allot(self, generation: Any, inputs: dict[str, Any], main: Demand, kept_room: int) -> None:
+        if self.source.memory is None:
+            self.spec = self.source.spec()
+            return
+        tokens = self.arguments.get("inputs")
+        inputs = {"input_ids": self.arguments.get("input_ids") if tokens is None else tokens} | inputs
+        prompt = Prompt(self.model, inputs, start=0)
+        self._new_tokens = max(1, main.tokens - len(prompt.new))
+        needs = needs_of(self.model, generation, self.arguments, main, new_tokens=self._new_tokens)
+        forward = Forward(main.rows, len(prompt.new), main.tokens)
+        if self.source.memory == "auto" and not getattr(generation, "use_mtp", False):  # that needs every token's state
+            assert self.reader is not None
+            forward = forward._replace(new_tokens=self.reader.longest_chunk(prompt, rows=main.rows))
+        self.spec, self._spare_bytes = self.source.budget().allot(
+            self.source.memory, needs, forward, host_bytes=kept_room
+        )
+        self._main, self._awaits_check = needs.caches[0], not main.drafts
+
+    def _chunk_the_assistants_prompt(self) -> None:
+        """One that is enabled itself is in a call of its own when it reads."""
+        assistant = self.arguments.get("assistant_model")
+        if not isinstance(assistant, torch.nn.Module) or assistant is self.model or self.reader is None:
+            return
+        reader = Reader(assistant, self.reader.setting)
+
+        def before_forward(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            is_ours = not args and not torch.compiler.is_compiling() and _running.get() is self
+            return (args, reader.last_chunk(kwargs)) if is_ours else None
+
+        self._at_end.enter_context(assistant.register_forward_pre_hook(before_forward, with_kwargs=True, prepend=True))
+
+    def later_cache(self, inputs: dict[str, Any]) -> TurboQuantCache:
+        """For a forward that comes without one."""
+        assert self.spec is not None and self.reader is not None
+        if inputs.get("return_dict") and "logits_to_keep" in inputs:  # Phi-3 has dropped the first
+            return self.source.cache_of(self.spec)
+        if self._awaits_guidance:
+            self._awaits_guidance = False
+            self.reader.need_one_logit.append(cache := self.source.cache_of(self.spec))
+            return cache
+        # A logits processor of the user's runs the model, and may go on with this cache until the answer ends.
+        rows, tokens = rows_and_tokens(inputs)
+        return self.source.cache_for(Demand(rows, tokens + self._new_tokens), most_bytes=self._spare_bytes)
+
+    def check_memory(self, cache: TurboQuantCache) -> None:
+        """After the prompt. A model may have cached more than its tokens, as for an image or a learned prompt."""
+        if not self._awaits_check or self.spec is None or self.reader is None or self.reader.is_reading:
+            return
+        self._awaits_check, budget, main = False, self.source.budget(), self._main
+        planned = budget.held_bytes(self.spec, main)
+        found = budget.held_bytes(self.spec, main._replace(tokens=int(cache.get_seq_length()) + self._new_tokens))
+        found = max(found, cache.nbytes)
+        if (excess := found - planned - self._spare_bytes) > 0:
+            raise ValueError(
+                f"This model caches more than its prompt's tokens, and would need {excess:,} bytes beyond `memory`. "
+                "Give it `bits` instead."
+            )
+
+
+def _ranks_keep_in_step(model: Any, arguments: dict[str, Any]) -> bool:
+    """Under FSDP or ZeRO-3, each forward needs all the ranks, whose prompts would not have as many chunks."""
+    return bool(
+        model._extract_generation_mode_kwargs(None, {}, arguments.get("synced_gpus"), None, None)["synced_gpus"]
+    )
+
+
+def recording_like(stock: DynamicCache, cache: TurboQuantCache) -> TurboQuantCache:
+    """A drafting model's stock cache has been told to record its past."""
+    for index, layer in enumerate(stock.layers):
+        if type(cache.layers[index]) is type(layer):
+            cache.layers[index] = layer
+        elif getattr(layer, "record_past", False):
+            cache.layers[index].record_past = True
+    return cache
