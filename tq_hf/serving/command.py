@@ -14,6 +14,13 @@ from .server.settings import Settings
 
 _KEYS = "TQ_API_KEY"
 _SERVER_PACKAGES = ("llguidance", "prometheus_client")  # beyond those of `transformers serve`
+# The flags of `transformers serve` that work with a compressed cache. Each switch has a `--no-` form too.
+_PASSED_ON = (
+    *("host", "port", "api-server-count", "enable-cors", "log-level", "enable-log-requests"),
+    *("device", "dtype", "quantization", "attn-implementation", "trust-remote-code", "max-model-len"),
+    *("reasoning", "chat-template-kwargs", "default-seed"),
+    *("cb-num-blocks", "cb-block-size", "cb-max-batch-tokens", "cb-max-memory-percent"),
+)
 _SELF_EXPLAINING = (OSError, ValueError, RuntimeError, argparse.ArgumentError)
 
 
@@ -22,8 +29,8 @@ def _parser() -> argparse.ArgumentParser:
         prog="tq-serve",
         description="An OpenAI-compatible server whose KV cache is compressed. It listens on localhost:8000.",
         usage="tq-serve MODEL [flags]",
-        epilog="MODEL is a Hub name or a folder. Every other flag, such as --host, --port or --dtype, goes to "
-        "`transformers serve`.",
+        epilog="MODEL is a Hub name or a folder. These flags go to `transformers serve`: "
+        + ", ".join(f"--{name}" for name in _PASSED_ON),
         allow_abbrev=False,
         exit_on_error=False,
     )
@@ -69,6 +76,12 @@ def _settings(given: argparse.Namespace) -> Settings:
     )
 
 
+def _require_honoured(passed_on: list[str]) -> None:
+    for flag in (argument.partition("=")[0] for argument in passed_on if argument.startswith("--")):
+        if flag.removeprefix("--").removeprefix("no-") not in _PASSED_ON:
+            raise ValueError(f"{flag} is not a flag that works with a compressed cache. --help lists those that do.")
+
+
 def _size(flag: str, text: str | None) -> int | None:
     if (size := None if text is None else require_size(flag, text)) == 0:
         raise ValueError(f"{flag} must be above zero.")
@@ -85,6 +98,7 @@ def _keys(given: argparse.Namespace) -> list[str]:
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
         own, passed_on = _parser().parse_known_args(arguments)  # the model is among the others, wherever it stands
+        _require_honoured(passed_on)
         require_continuous_batching()
         if not is_serve_available() or not all(map(importlib.util.find_spec, _SERVER_PACKAGES)):
             raise NotImplementedError("the server's packages are missing. In the checkout, run: pip install '.[serve]'")

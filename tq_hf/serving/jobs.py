@@ -9,6 +9,7 @@ class Job(NamedTuple):
     inputs: dict[str, Any]  # for `generate`, as arrays: a tensor would be sent through shared memory
     sampling: Sampling
     grammar: str | None
+    lax_grammar: str | None  # takes over if the grammar turns out to be too hard to follow
     max_new_tokens: int
     end_tokens: tuple[int, ...]
     scope: str

@@ -6,8 +6,6 @@ from typing import Any
 import llguidance.hf
 from llguidance import LLMatcher, LLTokenizer
 
-_LONGEST_GRAMMAR = 500_000
-
 
 def end_tokens(generation_config: Any, tokenizer: Any) -> list[int]:
     """The tokenizer's own serves where the model names none."""
@@ -34,8 +32,6 @@ class Matchers:
 
     def of(self, grammar: str) -> LLMatcher:
         """It raises ValueError for one that cannot be enforced."""
-        if len(grammar) > _LONGEST_GRAMMAR:
-            raise ValueError(f"its schemas are over the limit of {_LONGEST_GRAMMAR:,} characters")
         matcher = LLMatcher(self._tokens, LLMatcher.grammar_from_lark(grammar), log_level=0)
         matcher.compute_bitmask()
         if matcher.is_error():

@@ -4,7 +4,8 @@ Scores get Gumbel noise, so that the highest of them is a sample. Whoever runs t
 """
 
 import collections
-from collections.abc import Sequence
+import random
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from tq_kernels.tensors import sent_to
 
+_LEAST_LOGPROB = -9999.0  # as OpenAI gives it
 _COLDEST = 1e-5  # below this, dividing by the temperature could overflow, and the choice is greedy anyway
 
 
@@ -41,15 +43,35 @@ class Sampling(NamedTuple):
     presence_penalty: float = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()
     min_tokens: int = 0
+    top_logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one, if any at all
+
+    def of_choice(self, index: int) -> "Sampling":
+        """For a further answer to the same prompt. Its seed is no other request's next one."""
+        return self if self.seed is None else self._replace(seed=random.Random(f"{self.seed} {index}").getrandbits(64))
+
+
+class Logprobs(NamedTuple):
+    """The model's own, before any penalty, grammar, temperature or noise."""
+
+    chosen: float
+    likeliest: list[tuple[int, float]]  # by token
 
 
 class Sampler:
-    """One request's. `matcher` is llguidance's."""
+    """One request's. `matcher` is llguidance's, and `lax_matcher` makes one to take over if it fails."""
 
     def __init__(
-        self, sampling: Sampling, prompt: Sequence[int], end_tokens: Sequence[int], matcher: Any = None
+        self,
+        sampling: Sampling,
+        prompt: Sequence[int],
+        end_tokens: Sequence[int],
+        matcher: Any = None,
+        lax_matcher: Callable[[], Any] | None = None,
     ) -> None:
-        self.sampling, self.end_tokens, self.matcher = sampling, list(end_tokens), matcher
+        self.sampling, self.end_tokens = sampling, list(end_tokens)
+        self.matcher, self._lax_matcher = matcher, lax_matcher
+        self.logprobs: list[Logprobs] = []  # of each token so far, if they are wanted
+        self._answer: list[int] = []
         self._seen = set(prompt) if sampling.repetition_penalty != 1 else set()
         self._counts: collections.Counter[int] = collections.Counter()
         self._generator: torch.Generator | None = None
@@ -68,6 +90,7 @@ class Sampler:
             self._counts[latest] += 1
             self._seen.add(latest)
             if self.matcher is not None:
+                self._answer.append(latest)
                 self.matcher.consume_token(latest)
         self.has_begun = True
 
@@ -78,16 +101,31 @@ class Sampler:
             seen = sent_to(device, list(self._seen), torch.long)
             scores[seen] *= torch.where(scores[seen] < 0, own.repetition_penalty, 1 / own.repetition_penalty)
         added = dict(own.logit_bias)
-        for token, count in self._counts.items() if own.frequency_penalty or own.presence_penalty else ():
-            added[token] = added.get(token, 0.0) - own.frequency_penalty * count - own.presence_penalty
+        if own.frequency_penalty or own.presence_penalty:
+            for token, count in self._counts.items():
+                added[token] = added.get(token, 0.0) - own.frequency_penalty * count - own.presence_penalty
         if own.min_tokens and self._counts.total() < own.min_tokens:
             added |= dict.fromkeys(self.end_tokens, -torch.inf)
         if added:
             scores[sent_to(device, list(added), torch.long)] += sent_to(device, list(added.values()), scores.dtype)
         if self.matcher is not None:
-            allowed = torch.frombuffer(bytearray(self.matcher.compute_logit_bias()), dtype=torch.uint8)[: len(scores)]
+            allowed = torch.frombuffer(bytearray(self._allowed_tokens()), dtype=torch.uint8)[: len(scores)]
             scores[: len(allowed)].masked_fill_(allowed.to(device) == 0, -torch.inf)
             scores[len(allowed) :] = -torch.inf
+
+    def _allowed_tokens(self) -> bytes:
+        allowed = self.matcher.compute_logit_bias()
+        if self.matcher.is_error() and self._lax_matcher is not None:
+            self.matcher, self._lax_matcher = self._lax_matcher(), None
+            self.matcher.consume_tokens(self._answer)
+            return self.matcher.compute_logit_bias()
+        return allowed
+
+    def note_choice(self, logprobs: Tensor, token: Tensor) -> None:
+        """logprobs: [vocabulary]. JSON has no infinity."""
+        logprobs = logprobs.clamp_min(_LEAST_LOGPROB)
+        values, tokens = logprobs.topk(min(self.sampling.top_logprobs or 0, len(logprobs)))
+        self.logprobs.append(Logprobs(float(logprobs[token]), list(zip(tokens.tolist(), values.tolist(), strict=True))))
 
     def redraw(self, noise: Tensor) -> None:
         """From its own generator, if it has a seed."""
@@ -99,7 +137,10 @@ class Sampler:
 def prepare_scores(samplers: Sequence[Sampler], scores: Tensor) -> Tensor:
     """[rows, vocabulary], in place. Each row's highest is then its sampler's choice."""
     rows_by_spread: dict[Spread, list[int]] = {}
+    logprobs = {}  # by row
     for row, sampler in enumerate(samplers):
+        if sampler.sampling.top_logprobs is not None:
+            logprobs[row] = scores[row].log_softmax(0)
         sampler.adjust(scores[row])
         spread = sampler.sampling.spread
         if spread.temperature >= _COLDEST and spread.top_k != 1:
@@ -111,4 +152,6 @@ def prepare_scores(samplers: Sequence[Sampler], scores: Tensor) -> Tensor:
         for row, own_noise in zip(rows, noise, strict=True):
             samplers[row].redraw(own_noise)
         scores[own] = filtered - noise.clamp_min_(1e-20).log_().neg_().log_()
+    for row, row_logprobs in logprobs.items():
+        samplers[row].note_choice(row_logprobs, scores[row].argmax())
     return scores

@@ -8,11 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import openai
+import psutil
 import pydantic
 import pytest
+import torch
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from prometheus_client.parser import text_string_to_metric_families
+from transformers import AutoModelForCausalLM
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from helpers import llama_config, tiny_model
 from schemas import random_schema
@@ -20,7 +24,10 @@ from servers import byte_tokenizer, running_server
 
 KEY, OTHER_KEY = "tide-secret", "wind-secret"
 FLAG = {"type": "object", "properties": {"high": {"type": "boolean"}}, "required": ["high"]}
-FUNCTIONS = [{"name": name, "parameters": FLAG} for name in ("tide", "wind")]
+FUNCTIONS = [{"name": name, "parameters": FLAG, "strict": True} for name in ("tide", "wind")]
+QUOTE = str(byte_tokenizer().convert_tokens_to_ids('"'))
+ON_TO_THE_NEXT_KEY = dict.fromkeys(map(str, byte_tokenizer().convert_tokens_to_ids(list('{":1'))), 50)
+ON_TO_THE_NEXT_KEY[str(byte_tokenizer().convert_tokens_to_ids(","))] = 70
 MODES = {"batched": [], "in turn": ["--no-continuous-batching"], "two API servers": ["--api-server-count", "2"]}
 
 
@@ -47,7 +54,7 @@ def started(folder, mode):
         assert "Traceback" not in server.log.read_text()
 
 
-@pytest.fixture(scope="module", params=["batched", pytest.param("in turn", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["batched", "in turn"])
 def server(request, tmp_path_factory):
     with started(tmp_path_factory.mktemp("server"), request.param) as running:
         yield running
@@ -69,7 +76,7 @@ def events(server, path, body):
 
 def test_agents(server):
     """One test, so that one worker starts one server."""
-    for check in (keys_and_limits, schemas, chat_calls, responses, seeds, reuse_and_metrics):
+    for check in (keys_and_limits, schemas, chat_calls, responses, seeds, reuse_and_metrics, choices, logprobs):
         check(server)
 
 
@@ -78,7 +85,8 @@ def keys_and_limits(server):
     for path, body in (("/v1/completions", hello), ("/v1/models", None), ("/metrics", None), ("/reset", {})):
         assert [send(server, path, body, key)[0] for key in (None, "tide", KEY + "s")] == [401] * 3
     assert (send(server, "/health", key=None)[0], send(server, "/v1/completions", hello, OTHER_KEY)[0]) == (200, 200)
-    assert send(server, "/reset", {})[0] == send(server, "/load_model", {"model": "other"})[0] == 404
+    for path in ("/reset", "/load_model", "/v1/systemone", "/v1/audio/transcriptions", "/docs", "/openapi.json"):
+        assert send(server, path, {"model": "other"})[0] == send(server, path)[0] == 404
     for body, status, limit in (
         (b" " * (33 << 20), 413, "33,554,432 bytes"),
         ([b" " * (1 << 20)] * 33, 413, "33,554,432 bytes"),  # in chunks, with no length
@@ -98,9 +106,19 @@ def schemas(server):
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(answer, range(16)))
-    unknown = {"type": "json_schema", "json_schema": {"name": "s", "schema": {"type": "array", "uniqueItems": True}}}
+
+    def shaped(schema, *, strict, **options):
+        shape = {"type": "json_schema", "json_schema": {"name": "s", "strict": strict, "schema": schema}}
+        return server.ask("Go", 30, response_format=shape, **options)
+
     with pytest.raises(openai.BadRequestError, match=r"response_format.*uniqueItems"):
-        server.ask("Go", 9, response_format=unknown, stream=True)
+        shaped({"type": "array", "uniqueItems": True}, strict=True, stream=True)
+    crowded = {"type": "object", "properties": {f"p{nth}": {"type": "integer"} for nth in range(500)}}
+    crowded["additionalProperties"] = True
+    with pytest.raises(openai.BadRequestError, match="cannot be enforced"):  # which shows only within the answer
+        shaped(crowded, strict=True, logit_bias=ON_TO_THE_NEXT_KEY)
+    lax = shaped(crowded, strict=False, logit_bias=ON_TO_THE_NEXT_KEY).choices[0]
+    assert (lax.message.content[:3], lax.finish_reason) == ('{"p', "length")
 
 
 def chat_calls(server):
@@ -127,7 +145,7 @@ def chat_calls(server):
 
 
 def responses(server):
-    tools = [{"type": "function", "strict": True} | own for own in FUNCTIONS]
+    tools = [{"type": "function"} | own for own in FUNCTIONS]
     as_json = {"format": {"type": "json_schema", "name": "s", "strict": True, "schema": FLAG}}
     for body, kind, status in (
         ({"max_output_tokens": 9, "ignore_eos": True}, "message", "incomplete"),
@@ -157,23 +175,84 @@ def seeds(server):
     assert len(set(together)) == 4
 
 
-def cached_tokens(server, key=KEY):
-    return json.loads(send(server, "/v1/completions", {"prompt": "tide " * 120, "max_tokens": 1}, key)[1])["usage"][
-        "prompt_tokens_details"
-    ]["cached_tokens"]
+def cached_tokens(server, key=KEY, **fields):
+    _, text = send(server, "/v1/completions", {"prompt": "tide " * 120, "max_tokens": 1} | fields, key)
+    return json.loads(text)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def metrics(server):
+    families = text_string_to_metric_families(send(server, "/metrics")[1])
+    return {sample.name: sample.value for family in families for sample in family.samples}
 
 
 def reuse_and_metrics(server):
-    def metrics():
-        families = text_string_to_metric_families(send(server, "/metrics")[1])
-        return {sample.name: sample.value for family in families for sample in family.samples}
-
-    before, (cold, warm, other) = metrics(), [cached_tokens(server, key) for key in (KEY, KEY, OTHER_KEY)]
+    before, (cold, warm, other) = metrics(server), [cached_tokens(server, key) for key in (KEY, KEY, OTHER_KEY)]
     assert (cold, warm >= 512, other) == (0, True, 0)
-    after = metrics()
+    after = metrics(server)
     names = ("tq_prompt_tokens_total", "tq_cached_tokens_total", "tq_time_to_first_token_seconds_count")
     assert [after[name] - before[name] for name in names] == [1800, warm, 3]
     assert after["tq_requests_waiting"] == 0 <= after["tq_pool_usage_ratio"] <= 1
+    assert [cached_tokens(server, cache_salt=salt) for salt in ("ebb", "ebb", "flood")] == [0, warm, 0]
+
+
+def choices(server):
+    def texts(prompt, **options):
+        options = {"model": server.model, "max_tokens": 6, "extra_body": {"ignore_eos": True}} | options
+        whole = server.client.completions.create(prompt=prompt, **options)
+        streamed = [""] * len(whole.choices)
+        for chunk in server.client.completions.create(prompt=prompt, stream=True, **options):
+            streamed[chunk.choices[0].index] += chunk.choices[0].text
+        assert [(choice.index, choice.text) for choice in whole.choices] == list(enumerate(streamed))
+        return streamed, whole.usage
+
+    alone = [texts(prompt)[0][0] for prompt in ("ebb", "flood")]
+    together, usage = texts(["ebb", "flood"], n=2)
+    assert together == [alone[0], alone[0], alone[1], alone[1]] != [alone[0]] * 4
+    assert (usage.prompt_tokens, usage.completion_tokens) == (8, 24)
+    sampled, _ = texts("ebb", n=3, temperature=1, seed=1, max_tokens=20)
+    assert (len(set(sampled)), sampled[:1]) == (3, texts("ebb", temperature=1, seed=1, max_tokens=20)[0])
+    before = metrics(server)["tq_cached_tokens_total"]
+    assert len(server.ask("surf " * 120, 2, n=4).choices) == 4
+    assert metrics(server)["tq_cached_tokens_total"] - before >= 3 * 512  # only the first has read the prompt
+
+
+def logprobs(server):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(server.model), byte_tokenizer("<tool_call>", "</tool_call>")
+    noisy = {"temperature": 3, "seed": 0, "presence_penalty": 2, "logit_bias": {QUOTE: 3}, "ignore_eos": True}
+    noisy["logit_bias"] |= dict.fromkeys(map(str, range(256, 264)), -100)  # so that each token is a byte
+    scored = server.ask("Go", 9, logprobs=True, top_logprobs=3, extra_body=noisy).choices[0].logprobs.content
+    prompt = tokenizer("user: Go<|end|>assistant: ").input_ids
+    answer = tokenizer.convert_tokens_to_ids([bytes_to_unicode()[token.bytes[0]] for token in scored])
+    with torch.no_grad():
+        expected = model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1].log_softmax(1)
+    chosen = pytest.approx(expected[range(9), answer].tolist(), abs=1e-3)
+    assert [token.logprob for token in scored] == chosen
+    likeliest = torch.tensor([[other.logprob for other in token.top_logprobs] for token in scored])
+    assert torch.allclose(likeliest, expected.topk(3).values, atol=1e-3)
+    chunks = server.ask("Go", 9, logprobs=True, extra_body=noisy, stream=True)
+    assert [token.logprob for chunk in chunks for token in chunk.choices[0].logprobs.content] == chosen
+    body = {"model": server.model, "max_tokens": 9, "extra_body": noisy}
+    assert (
+        server.client.completions.create(prompt=prompt, logprobs=0, **body).choices[0].logprobs.token_logprobs == chosen
+    )
+    letters = noisy | {"logit_bias": dict.fromkeys(map(str, range(64, 90)), 50), "max_tokens": 9}
+    response = server.client.responses.create(input="Go", include=["message.output_text.logprobs"], extra_body=letters)
+    assert "".join(token.token for token in response.output[0].content[0].logprobs) == response.output_text != ""
+
+
+@pytest.mark.slow
+def test_a_server_that_is_told_to_stop_does_not_wait_for_a_stream(tmp_path):
+    tiny_model(llama_config(vocab_size=257, max_position_embeddings=1 << 20)).save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    with (
+        running_server(["--no-continuous-batching"], str(tmp_path), tmp_path) as server,
+        server.ask("Go", 1_000_000, stream=True, extra_body={"ignore_eos": True}) as stream,
+    ):
+        next(stream)
+        children = psutil.Process(server.process.pid).children()
+        server.process.terminate()
+        server.process.wait(60)
+    assert not psutil.wait_procs(children, timeout=30)[1]
 
 
 @pytest.mark.slow

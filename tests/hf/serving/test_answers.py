@@ -1,20 +1,14 @@
 """From a request to a job, and from given tokens to a reply, with no model."""
 
-import asyncio
 import json
-from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import GenerationConfig, LlamaConfig, Qwen3_5TextConfig
 from transformers.cli.serving.utils import Modality
 
-from servers import byte_tokenizer
-from tq_hf.serving.api import fields, gate, responses_input
-from tq_hf.serving.api.completions import ChatReply
+from replies import prepared, preparer, reply
+from tq_hf.serving.api import gate, responses_input
 from tq_hf.serving.api.errors import Refusal
-from tq_hf.serving.api.preparing import Preparer
-from tq_hf.serving.jobs import Capacity
 from tq_hf.serving.sampling import Sampler, Sampling, Spread, prepare_scores
 
 PORT = {"type": "object", "properties": {"port": {"type": "string"}}, "required": ["port"]}
@@ -23,43 +17,6 @@ STRICT = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": Tru
 CALL = '{"name": "tide", "arguments": {"port": "Oslo"}}'
 MARKED, OSLO = f"<tool_call>\n{CALL}\n</tool_call>", ("tide", {"port": "Oslo"})
 LLAMA_CALL = CALL.replace("arguments", "parameters")
-
-
-def preparer(dialect="hermes", modality=Modality.LLM):
-    markers = {"hermes tokens": ("<tool_call>", "</tool_call>", "<think>", "</think>")}.get(dialect, ())
-    tokenizer, config = byte_tokenizer(*markers), LlamaConfig()
-    if dialect == "llama":
-        tokenizer.add_special_tokens({"additional_special_tokens": ["<|python_tag|>"]})
-        tokenizer.chat_template = tokenizer.chat_template.replace("<tool_call>", "<|start_header_id|>")
-    elif dialect == "own markup":
-        tokenizer.chat_template, config = "<function= <|im_start|>assistant\n", Qwen3_5TextConfig()
-    else:
-        tokenizer.chat_template += "<think>" if dialect == "thinking" else "{# <think> #}"
-    engine = SimpleNamespace(processor=tokenizer, modality=modality, model_config=config)
-    engine.generation_config = GenerationConfig(eos_token_id=tokenizer.eos_token_id)
-    gate._client.set(("", None))
-    return Preparer(engine, Capacity(None, len(tokenizer)), max_model_len=None, variables={})
-
-
-def prepared(own, **body):
-    return own.chat(fields.parsed({"messages": [{"role": "user", "content": "Go"}]} | body, fields.ChatRequest))
-
-
-def reply(dialect, text, **body):
-    """The reasoning, content, calls and finish reason, if the model writes this text."""
-    own = preparer(dialect)
-
-    async def send(method, args, streamer):
-        for token in own.engine.processor(f"{text}<|end|>").input_ids[: args[0].max_new_tokens]:
-            streamer.put_token(token)
-
-    own.engine._send_request = send
-    (choice,) = asyncio.run(ChatReply(prepared(own, **body), model="m", includes_usage=False).whole())["choices"]
-    message = choice["message"]
-    calls = [
-        (own["function"]["name"], json.loads(own["function"]["arguments"])) for own in message.get("tool_calls", ())
-    ]
-    return message.get("reasoning_content"), message["content"], calls, choice["finish_reason"]
 
 
 @pytest.mark.parametrize("dialect", ["hermes", "hermes tokens"])
@@ -90,14 +47,18 @@ def test_hermes_calls(dialect, text, body, expected):
         ("llama", f"Use {LLAMA_CALL}", {}, (None, f"Use {LLAMA_CALL}", [], "stop")),
         ("llama", LLAMA_CALL, {"max_tokens": 30}, (None, "", [], "length")),
         ("thinking", "Hm.</think>Yes", {}, ("Hm.", "Yes", [], "stop")),
+        ("thinking", f"Hm. {MARKED}\n", {}, ("Hm. ", None, [OSLO], "tool_calls")),
+        ("thinking", f"Or {MARKED}?</think>No", {}, (f"Or {MARKED}?", "No", [], "stop")),
+        ("thinking", f"Or {MARKED} or", {"max_tokens": 76}, (f"Or {MARKED} or"[:76], "", [], "length")),
+        ("gemma4", 'So<|tool_call>call:tide{port:<|"|>Oslo<|"|>}<tool_call|>', {}, (None, "So", [OSLO], "tool_calls")),
         ("thinking", "{}", {"response_format": {"type": "json_object"}}, (None, "{}", [], "stop")),
         (
-            "own markup",
+            "xml",
             "<tool_call><function=tide><parameter=port>Oslo</parameter></function></tool_call>",
             {},
             (None, None, [OSLO], "tool_calls"),
         ),
-        ("own markup", "So<tool_call><function=tide><parameter=port>Oslo", {"stop": "slo"}, (None, "So", [], "stop")),
+        ("xml", "So<tool_call><function=tide><parameter=port>Oslo", {"stop": "slo"}, (None, "So", [], "stop")),
     ],
 )
 def test_other_dialects(dialect, text, body, expected):

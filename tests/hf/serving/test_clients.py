@@ -33,8 +33,12 @@ MISTAKES = [  # the path, the body, and what the error names
     ("chat/completions", CHAT | {"stop": [""]}, "stop"),
     ("chat/completions", CHAT | {"cache_salt": 7}, "cache_salt"),
     ("chat/completions", CHAT | {"cache_salt": "s" * 1025}, "cache_salt"),
-    ("chat/completions", CHAT | {"n": 2}, "`n`"),
-    ("chat/completions", CHAT | {"logprobs": True}, "logprobs"),
+    ("chat/completions", CHAT | {"n": 257}, "256"),
+    ("chat/completions", CHAT | {"top_logprobs": 2}, "needs `logprobs`"),
+    ("chat/completions", CHAT | {"logprobs": True, "top_logprobs": 21}, "20"),
+    ("chat/completions", CHAT | {"stop": list(map(str, range(65)))}, "at most 64"),
+    ("chat/completions", CHAT | {"stop": "s" * 1025}, "at most 1024"),
+    ("responses", {"input": PROMPT, "n": 2}, "`n`"),
     ("chat/completions", CHAT | {"logit_bias": {"128": 1}}, "logit_bias"),
     ("chat/completions", CHAT | {"frequency_penalty": 3}, "frequency_penalty"),
     ("chat/completions", CHAT | {"tools": [TOOL]}, "cannot parse"),
@@ -46,9 +50,9 @@ MISTAKES = [  # the path, the body, and what the error names
     ("chat/completions", CHAT | {"generation_config": '{"num_beams": 3}'}, "num_beams"),
     ("completions", {"prompt": ""}, "no tokens"),
     ("completions", {"prompt": "\ud800"}, "cannot be read"),
-    ("completions", {"prompt": PROMPT, "logprobs": 0}, "logprobs"),
+    ("completions", {"prompt": PROMPT, "logprobs": 21}, "20"),
     ("completions", {"prompt": "5 " * 600}, "at most 512"),
-    ("completions", {"prompt": ["5", "6"]}, "prompt"),
+    ("completions", {"prompt": ["5"] * 129, "n": 2}, "limit of 256"),
     ("completions", {"prompt": [5, 128]}, "ids go from 0 to 127"),
     ("completions", {"prompt": PROMPT, "suffix": "9"}, "suffix"),
     ("responses", {"input": 5}, "`input`"),
@@ -104,7 +108,7 @@ def test_clients_good_and_bad(folder, tmp_path):
 
 def check_sampling(server):
     model = tiny_model(llama_config(max_position_embeddings=512))
-    greedy = " ".join(map(str, model.generate(torch.tensor([[5, 6, 7, 8]]), max_new_tokens=12)[0, 4:].tolist()))
+    greedy = "".join(f" {token}" for token in model.generate(torch.tensor([[5, 6, 7, 8]]), max_new_tokens=12)[0, 4:])
     neutral = {"n": 1, "frequency_penalty": 0, "logit_bias": {}}
     for options in ({}, {"temperature": 0} | neutral, {"temperature": 1e-30}, {"temperature": 2, "top_p": 1e-6}):
         assert complete(server, **options).choices[0].text == greedy
@@ -118,6 +122,7 @@ def check_stops(server):
     expected = whole[: whole.index(stop)]
     (choice,) = complete(server, stop=stop, max_tokens=400).choices
     assert (choice.text, choice.finish_reason) == (expected, "stop")
+    expected = expected.lstrip()  # a message does not continue its prompt's text
     chat = {"model": server.model, "messages": MESSAGES, "stop": ["never", stop], "max_tokens": 12}
     assert server.client.chat.completions.create(**chat).choices[0].message.content == expected
     chunks = [chunk.choices[0] for chunk in server.client.chat.completions.create(**chat, stream=True)]
@@ -162,6 +167,9 @@ def check_mixed_traffic(server):
         (["--prefix-folder-size", "1GB"], "needs a --prefix-folder"),
         (["--port", "high"], "--port"),
         (["--colour"], "--colour"),
+        (["--compile", "--no-continuous-batching"], "--compile is not a flag that works with a compressed cache"),
+        (["--decision-config=labels.json"], "--decision-config is not"),
+        (["--cb-num-blocks", "4", "--no-continuous-batching"], "cannot be given with --no-continuous-batching"),
         (["--max-model-len", "9999"], "context is 512"),
         pytest.param(["--attn-implementation", "sdap"], "sdap", marks=pytest.mark.slow),  # by the model's process
     ],

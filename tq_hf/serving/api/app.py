@@ -1,17 +1,15 @@
-"""transformers' application, behind our gate and with our three endpoints for text."""
+"""The application. It has these routes and no others, whatever transformers' own server has."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST
-from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
-from transformers.cli.serving.server import build_server
-from transformers.cli.serving.systemone import SystemOneHandler
-from transformers.cli.serving.transcription import TranscriptionHandler
-from transformers.cli.serving.utils import EventStream, request_logger
+from transformers.cli.serving.utils import CancelOnDisconnect, EventStream, RequestIdMiddleware, request_logger
 
 from . import fields, responses_input
 from .answers import Answer
@@ -21,20 +19,7 @@ from .gate import Gate
 from .preparing import Preparer
 from .responses import ResponseReply
 
-Prepared = tuple[fields.Request, Answer, TextReply | ResponseReply]
-
-
-class _Endpoint:
-    def __init__(self, models: Any, prepare: Callable[[dict[str, Any]], Prepared]) -> None:
-        self.models, self.prepare = models, prepare
-
-    async def handle_request(self, body: dict[str, Any], request_id: str) -> Response:
-        self.models.get_engine(body.get("model"))  # it refuses another model
-        request, answer, reply = await asyncio.to_thread(self.prepare, body)
-        request_logger.info(f"Request {request_id}: {len(answer.job.prompt)} prompt tokens, {answer.job.sampling}")
-        if request.stream:
-            return EventStream(reply.events(), media_type="text/event-stream")
-        return json_response(await reply.whole())
+Prepared = tuple[fields.Request, list[Answer], TextReply | ResponseReply]
 
 
 def build_app(server: Any, models: Any, *, keys: Sequence[str]) -> FastAPI:
@@ -45,39 +30,64 @@ def build_app(server: Any, models: Any, *, keys: Sequence[str]) -> FastAPI:
     preparer = Preparer(engine, capacity, max_model_len=max_model_len, variables=variables)
 
     def chat(body: dict[str, Any]) -> Prepared:
-        answer = preparer.chat(request := fields.parsed(body, fields.ChatRequest))
-        return request, answer, ChatReply(answer, model=name, includes_usage=request.stream_options.include_usage)
+        request = fields.parsed(body, fields.ChatRequest)
+        answers = preparer.chat(request).repeated(request.n)
+        return request, answers, ChatReply(*answers, model=name, includes_usage=request.stream_options.include_usage)
 
     def completion(body: dict[str, Any]) -> Prepared:
-        answer = preparer.completion(request := fields.parsed(body, fields.CompletionRequest))
-        return request, answer, TextReply(answer, model=name, includes_usage=request.stream_options.include_usage)
+        request = fields.parsed(body, fields.CompletionRequest)
+        answers = [answer for first in preparer.completions(request) for answer in first.repeated(request.n)]
+        return request, answers, TextReply(*answers, model=name, includes_usage=request.stream_options.include_usage)
 
     def response(body: dict[str, Any]) -> Prepared:
         try:
             answer = preparer.chat(request := responses_input.chat_request(body))
         except Refusal as refusal:
             raise (refusal if refusal.field in body else responses_input.renamed(refusal)) from None
-        return request, answer, ResponseReply(answer, body, model=name)
+        return request, [answer], ResponseReply(answer, body, model=name)
 
-    app = build_server(
-        models,
-        _Endpoint(models, chat),
-        completion_handler=_Endpoint(models, completion),
-        response_handler=_Endpoint(models, response),
-        transcription_handler=TranscriptionHandler(models),
-        systemone_handler=SystemOneHandler(
-            model_manager=models,
-            generation_state=server.generation_state,
-            chat_template_kwargs=variables,
-            decision_config=server.decision_config,
-        ),
-        enable_cors=server.enable_cors,
-    )
+    @contextlib.asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        yield
+        models.shutdown()
+
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    for path, prepare in {"chat/completions": chat, "completions": completion, "responses": response}.items():
+        app.post(f"/v1/{path}")(_endpoint(models, prepare))
+
+    @app.get("/v1/models")
+    def list_models() -> Response:
+        return json_response({"object": "list", "data": models.list_models()})
+
+    @app.get("/health")
+    def health() -> Response:
+        if models.is_dead:
+            return json_response({"status": "unhealthy", "reason": "engine_dead"}, 503)
+        return json_response({"status": "ok"})
 
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(await engine._send_request("metrics", ()), media_type=CONTENT_TYPE_LATEST)
 
     refuse_as_openai_does(app)
-    app.user_middleware.append(Middleware(Gate, keys=keys))  # within CORS, whose first request has no key
+    app.add_middleware(Gate, keys=keys)  # first, and so within CORS, whose first request has no key
+    if server.enable_cors:
+        everything = ["*"]
+        options = {"allow_origins": everything, "allow_methods": everything, "allow_headers": everything}
+        app.add_middleware(CORSMiddleware, allow_credentials=True, **options)  # type: ignore[arg-type]
+    app.add_middleware(RequestIdMiddleware)
+    app.add_middleware(CancelOnDisconnect)
     return app
+
+
+def _endpoint(models: Any, prepare: Callable[[dict[str, Any]], Prepared]) -> Callable[..., Any]:
+    async def handle(connection: Request, body: dict[str, Any]) -> Response:
+        models.get_engine(body.get("model"))  # it refuses another model
+        request, answers, reply = await asyncio.to_thread(prepare, body)
+        job, request_id = answers[0].job, connection.state.request_id
+        request_logger.info(f"Request {request_id}: {len(job.prompt)} prompt tokens, {job.sampling}")
+        if request.stream:
+            return EventStream(reply.events(), media_type="text/event-stream")
+        return json_response(await reply.whole())
+
+    return handle

@@ -2,14 +2,15 @@
 
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, Json, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Json, ValidationError, model_validator
 
 from .errors import Refusal, unsupported
 
-MOST_MESSAGES, MOST_TOOLS = 10_000, 512
+MOST_MESSAGES, MOST_TOOLS, MOST_CHOICES = 10_000, 512, 256
 _Count = Annotated[int, Field(ge=1)]
 _Token = Annotated[int, Field(ge=0)]
 _Stop = Annotated[str, Field(min_length=1, max_length=1024)]
+_TopCount = Annotated[int, Field(ge=0, le=20)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Bias = dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]]
@@ -18,8 +19,8 @@ _CHANGE_NO_ANSWER = {
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "max_tool_calls"),
 }
 _ASKING_FOR_NOTHING: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("n", "best_of", "length_penalty"), (1,)),
-    **dict.fromkeys(("echo", "logprobs", "background", "use_beam_search", "include_stop_str_in_output"), (False,)),
+    **dict.fromkeys(("best_of", "length_penalty"), (1,)),
+    **dict.fromkeys(("echo", "background", "use_beam_search", "include_stop_str_in_output"), (False,)),
     **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens", "add_generation_prompt"), (True,)),
     **dict.fromkeys(("top_logprobs", "priority"), (0,)),
     **dict.fromkeys(("functions", "bad_words"), ([],)),
@@ -30,6 +31,11 @@ _ASKING_FOR_NOTHING: dict[str, tuple[Any, ...]] = {
     "truncation": ("disabled",),
     "verbosity": ("medium",),
 }
+
+
+def _listed(given: Any) -> Any:
+    """One text stands for a list of it. A union would hide which limit a list is over."""
+    return [given] if isinstance(given, str) else given
 
 
 class _Strict(BaseModel):
@@ -77,13 +83,19 @@ class Request(Sampling):
     frequency_penalty: _Penalty = 0.0
     presence_penalty: _Penalty = 0.0
     logit_bias: Annotated[_Bias, Field(max_length=1024)] = {}
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=64)] = []
+    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
+    stop: Annotated[list[_Stop], Field(max_length=64), BeforeValidator(_listed)] = []
     stop_token_ids: Annotated[list[_Token], Field(max_length=64)] = []
     ignore_eos: bool = False
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     cache_salt: Annotated[str, Field(max_length=1024)] | None = None
     generation_config: Json[GenerationConfig] = GenerationConfig()
+
+    @property
+    def wanted_logprobs(self) -> int | None:
+        """How many of the likeliest tokens are wanted beside each chosen one. None for no log-probabilities."""
+        return None
 
 
 class Function(_Strict):
@@ -154,11 +166,36 @@ class ChatRequest(Request):
     response_format: ResponseFormat = ResponseFormat()
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    logprobs: bool = False
+    top_logprobs: _TopCount = 0
+
+    @property
+    def wanted_logprobs(self) -> int | None:
+        if self.top_logprobs and not self.logprobs:
+            raise Refusal("top_logprobs", "it needs `logprobs` to be true.")
+        return self.top_logprobs if self.logprobs else None
 
 
 class CompletionRequest(Request):
-    prompt: str | list[_Token] | Annotated[list[str] | list[list[_Token]], Field(min_length=1, max_length=1)]
+    prompt: str | list[_Token] | list[str] | list[list[_Token]]
     response_format: ResponseFormat = ResponseFormat()
+    logprobs: Annotated[_TopCount | None, BeforeValidator(lambda given: None if given is False else given)] = None
+
+    @property
+    def wanted_logprobs(self) -> int | None:
+        return self.logprobs
+
+    @property
+    def prompts(self) -> list[Any]:
+        """Each is a text, or a list of tokens."""
+        is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        prompts = [self.prompt] if is_one else list(self.prompt)
+        if len(prompts) * self.n > MOST_CHOICES:
+            problem = (
+                f"{len(prompts):,} prompts with {self.n} answers each are over the limit of {MOST_CHOICES} in all."
+            )
+            raise Refusal("prompt", problem)
+        return prompts
 
 
 Kind = TypeVar("Kind", bound=Request)

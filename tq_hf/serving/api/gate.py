@@ -1,4 +1,4 @@
-"""What every request passes first: its key, its path, and the size of its body."""
+"""What every request passes first: its key, and the size of its body."""
 
 import asyncio
 import contextvars
@@ -14,8 +14,7 @@ from ...identity.scopes import scope_of
 from .errors import Refusal, error_response
 
 MOST_BYTES, MOST_DEPTH, MOST_VALUES = 32 << 20, 64, 2_000_000
-_OPEN_PATHS = ("/health",)
-_CLOSED_PATHS = ("/reset", "/load_model")  # transformers' own, which unload and change the model
+_PATHS_WITHOUT_A_KEY = ("/health",)
 _client: contextvars.ContextVar[tuple[str, str | None]] = contextvars.ContextVar("token and peer")
 
 
@@ -51,13 +50,11 @@ class Gate:
     def _admit(self, connection: HTTPConnection) -> None:
         scheme, _, token = connection.headers.get("authorization", "").partition(" ")
         token, path = token.strip(), connection.scope["path"].rstrip("/")
-        if self._key_digests and path not in _OPEN_PATHS:
+        if self._key_digests and path not in _PATHS_WITHOUT_A_KEY:
             matches = [hmac.compare_digest(_digest(token), own) for own in self._key_digests]
             if not any(matches) or scheme.lower() != "bearer":
                 problem = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
                 raise Refusal(None, problem, code="invalid_api_key", status=401)
-        if path in _CLOSED_PATHS:
-            raise Refusal(None, "No client can unload or change this server's model.", status=404)
         # Where tokens are not checked, many clients send the same placeholder, so the peer's address counts too.
         peer = connection.client.host if connection.client and not self._key_digests else None
         _client.set((token or scheme, peer))

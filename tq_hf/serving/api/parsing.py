@@ -1,15 +1,16 @@
 """From an answer's text, as it comes, to its reasoning, content and tool calls."""
 
 import contextlib
-import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from transformers.cli.serving.utils import ReasoningText, ToolCall, response_events_to_chunks
 from transformers.utils.chat_parsing import ResponseParser
 
+from .calls import calls_in
 from .dialects import END_THINK, THINK, CallFormat
+from .schemas import Schema
 
 
 class Text(NamedTuple):
@@ -40,8 +41,9 @@ def split_at(text: str, markers: Sequence[str]) -> tuple[str, str | None, str]:
 class MarkerParser:
     """It is in one of the states "start", "reasoning", "lead" (before any content), "content" and "call"."""
 
-    def __init__(self, calls: CallFormat | None, names: Sequence[str], *, state: str) -> None:
-        self.calls, self.names, self.state, self.held = calls, names, state, ""
+    def __init__(self, calls: CallFormat | None, tools: Mapping[str, Schema], *, state: str) -> None:
+        self.calls, self.tools, self.state, self.held = calls, tools, state, ""
+        self._openings = [calls.opening] if calls and calls.opening else []
 
     def feed(self, text: str) -> Iterator[Part]:
         self.held, earlier = self.held + text, None
@@ -57,11 +59,14 @@ class MarkerParser:
         yield from ()
 
     def _in_reasoning(self) -> Iterator[Part]:
-        thoughts, end, self.held = split_at(self.held, [END_THINK])
+        """A call is held back. It was only a thought if the reasoning ends, and is meant if the answer does."""
+        thoughts, marker, self.held = split_at(self.held, [END_THINK, *self._openings * (END_THINK not in self.held)])
         if thoughts:
             yield Text(thoughts, is_reasoning=True)
-        if end:
+        if marker == END_THINK:
             self.state = "lead"
+        elif marker:
+            self.held = marker + self.held
 
     def _in_lead(self) -> Iterator[Part]:
         self.held = self.held.lstrip()
@@ -71,9 +76,8 @@ class MarkerParser:
         yield from ()
 
     def _in_content(self) -> Iterator[Part]:
-        markers = [self.calls.opening] if self.calls and self.calls.opening else []
-        text, opening, self.held = split_at(self.held, markers)
-        shown = text.rstrip() if markers else text  # the white space before a call belongs to it
+        text, opening, self.held = split_at(self.held, self._openings)
+        shown = text.rstrip() if self._openings else text  # the white space before a call belongs to it
         if shown:
             yield Text(shown)
         if opening:
@@ -84,36 +88,26 @@ class MarkerParser:
     def _in_call(self) -> Iterator[Part]:
         assert self.calls is not None
         for closing in re.finditer(self.calls.closing, self.held) if self.calls.closing else ():
-            if calls := self._calls_in(self.held[: closing.start()]):  # if not, that marker was within a string
+            if calls := calls_in(self.held[: closing.start()], self.calls, self.tools):  # or it was within a string
                 self.state, self.held = "lead", self.held[closing.end() :]
                 yield from calls
                 return
 
-    def _calls_in(self, text: str) -> list[ToolCall]:
-        """None of them, unless it has nothing else."""
-        assert self.calls is not None
-        calls = []
-        with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
-            while text := text.strip("; \n\t\r"):
-                call, end = json.JSONDecoder().raw_decode(text)
-                name, arguments = call["name"], call.get("arguments", call.get("parameters", {}))
-                arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-                if not isinstance(name, str) or not isinstance(arguments, dict):
-                    return []
-                if not self.calls.opening and name not in self.names:  # it may be an answer in JSON
-                    return []
-                calls.append(ToolCall(name, json.dumps(arguments, ensure_ascii=False)))
-                text = text[end:]
-            return calls
-        return []
-
     def finish(self, *, is_cut: bool) -> Iterator[Part]:
+        if self.state == "reasoning" and self._openings and not is_cut:
+            rest = MarkerParser(self.calls, self.tools, state="lead")
+            parts = [*rest.feed(self.held), *rest.finish(is_cut=False)]
+            if any(isinstance(part, ToolCall) for part in parts):
+                yield from (part._replace(is_reasoning=True) if isinstance(part, Text) else part for part in parts)
+                return
         if self.state != "call" or self.calls is None:
             if self.held:
                 yield Text(self.held, is_reasoning=self.state == "reasoning")
-        elif calls := self._calls_in(split_at(self.held, [self.calls.closing])[0] if self.calls.closing else self.held):
+            return
+        written = split_at(self.held, [self.calls.closing])[0] if self.calls.closing else self.held
+        if calls := calls_in(written, self.calls, self.tools):
             yield from calls
-        elif not (is_cut and (self.calls.opening or any(f'"{name}"' in self.held for name in self.names))):
+        elif not (is_cut and (self.calls.opening or any(f'"{name}"' in self.held for name in self.tools))):
             yield Text(self.calls.opening + self.held)
 
 

@@ -1,20 +1,20 @@
 """From a request's messages or text to the model's inputs."""
 
 import inspect
-import json
 from typing import Any
 
 import torch
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
-from transformers.cli.serving.utils import BaseHandler, Modality
+from transformers.cli.serving.utils import Modality
 
-from .dialects import HERMES, Dialect
+from .dialects import Dialect
 from .errors import Refusal, unsupported
-from .fields import ChatRequest, Message
+from .fields import ChatRequest
+from .messages import MessageWriter
+from .quoting import Quoter
 
 _SLICE = 1 << 17  # characters that are tokenized at a time, to see whether a long text can fit
-_TEXT_PARTS = ("text", "input_text", "output_text")
 _MALFORMED = (TypeError, KeyError, AttributeError, IndexError, UnicodeError, TemplateError)
 _NOT_VARIABLES = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "processor_kwargs"}
 
@@ -26,6 +26,8 @@ class Prompter:
         self.processor, self.modality, self.dialect = engine.processor, engine.modality, dialect
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self.variables, self.longest, self.limit = variables, longest, limit
+        self.quoter = Quoter(self.processor, dialect.chat_template)
+        self.writer = MessageWriter(dialect, self.modality, self.quoter)
         self.tokenizer("")  # its first call changes its settings, which threads cannot do at once
 
     def of_text(self, prompt: str | list[int]) -> dict[str, Any]:
@@ -41,11 +43,14 @@ class Prompter:
 
     def of_chat(self, request: ChatRequest, tools: list[dict[str, Any]]) -> tuple[dict[str, Any], str]:
         """The inputs, and their text."""
-        options = {"add_generation_prompt": True, "tools": tools or None} | self._variables(request)
         try:
-            messages = self._messages(request.messages)
+            tools = self.quoter.quoted(tools)
+            options = {"add_generation_prompt": True, "tools": tools or None} | self._variables(request)
+            messages = self.writer.messages(request.messages, tools)
             text = self.processor.apply_chat_template(messages, tokenize=False, **options)
             self._require_room_for("messages", text)
+            if not all(tool["function"]["name"] in text for tool in tools):
+                raise unsupported("tools", "it with this model's template, which would not show them to the model")
             if any(
                 part["type"] == "video"
                 for own in messages
@@ -92,50 +97,7 @@ class Prompter:
             asked["enable_thinking"] = effort not in ("none", "minimal")
         elif effort not in (None, "none") or (effort and self.dialect.thinks):
             raise unsupported("reasoning_effort", "it with this model")
-        return self.variables | asked | request.chat_template_kwargs
-
-    def _messages(self, given: list[Message]) -> list[dict[str, Any]]:
-        """Many templates know no developer, and read one system message and no other."""
-        messages: list[dict[str, Any]] = []
-        for message in given:
-            own = message.model_dump(exclude_defaults=True) | {"content": self._content(message)}
-            if own["role"] == "developer" and "developer" not in self.dialect.chat_template:
-                own["role"] = "system"
-            for call in own.get("tool_calls", ()):
-                call["type"], call["function"]["arguments"] = "function", _arguments(call["function"]["arguments"])
-            if self.dialect.calls is HERMES and "tool_calls" not in self.dialect.chat_template:  # as SmolLM3's
-                calls = [json.dumps(call["function"], ensure_ascii=False) for call in own.pop("tool_calls", ())]
-                own["content"] += self._as_content("".join(f"{HERMES.opening}\n{c}\n{HERMES.closing}" for c in calls))
-            if own["role"] == "system" and [earlier["role"] for earlier in messages[:2]] == ["system"]:
-                messages[0]["content"] += self._as_content("\n\n") + own["content"]
-            else:
-                messages.append(own)
-        return messages
-
-    def _as_content(self, text: str) -> Any:
-        return text if self.modality == Modality.LLM else [{"type": "text", "text": text}] * bool(text)
-
-    def _content(self, message: Message) -> Any:
-        if isinstance(message.content, str):
-            return self._as_content(message.content)
-        if all(part["type"] in _TEXT_PARTS for part in message.content):
-            return self._as_content("\n".join(part["text"] for part in message.content))
-        given = {"role": message.role, "content": message.content}
-        parts = BaseHandler.get_processor_inputs_from_messages([given], self.modality)[0]["content"]
-        if isinstance(parts, str) or len(parts) < len(message.content):
-            kinds = sorted({str(part["type"]) for part in message.content} - set(_TEXT_PARTS))
-            raise unsupported("messages", f"{' or '.join(kinds)} with this model")
-        if not all(part.get("url", "data:").startswith("data:") for part in parts):
-            raise Refusal("messages", "this server fetches no address or file for a client. Send a `data:` URL.")
-        return parts
-
-
-def _arguments(given: Any) -> Any:
-    """Templates take a mapping."""
-    try:
-        return json.loads(given or "{}") if isinstance(given, str) else given
-    except ValueError as error:
-        raise Refusal("messages", f"a tool call's arguments are not JSON ({error}).") from None
+        return self.variables | asked | self.quoter.quoted(request.chat_template_kwargs)
 
 
 def _unreadable(field: str, error: Exception) -> Refusal:

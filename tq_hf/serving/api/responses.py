@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers.cli.serving.utils import ToolCall
 
-from .answers import Answer
+from .answers import Answer, as_logprobs
 from .errors import described
 from .parsing import Part, Text
 
@@ -70,6 +70,7 @@ class ResponseReply:
 
     def _with(self, part: Part) -> Iterator[Event]:
         if isinstance(part, ToolCall):
+            self.answer.take_scored()  # a call has no place for them
             yield from self._closing("completed")
             yield from self._opening("fc", type="function_call", call_id=_new_id("call"), name=part.name, arguments="")
             self.output[-1]["arguments"] = part.arguments
@@ -89,7 +90,10 @@ class ResponseReply:
             self.output[-1]["content"].append(content)
             yield "content_part.added", self._place() | {"content_index": 0, "part": content}
         self._texts.append(part.text)
-        yield self._text_event("delta", delta=part.text)
+        logprobs = as_logprobs(self.answer.take_scored() or ())
+        if not part.is_reasoning:
+            self.output[-1]["content"][0]["logprobs"] += logprobs
+        yield self._text_event("delta", delta=part.text, logprobs=logprobs)
 
     def _opening(self, prefix: str, **item: Any) -> Iterator[Event]:
         self.output.append(item | {"id": _new_id(prefix), "status": "in_progress"})
@@ -100,14 +104,14 @@ class ResponseReply:
             return
         for content in item.get("content", ()):
             content["text"], self._texts = "".join(self._texts), []
-            yield self._text_event("done", text=content["text"])
+            yield self._text_event("done", text=content["text"], logprobs=content.get("logprobs", []))
             yield "content_part.done", self._place() | {"content_index": 0, "part": content}
         item["status"] = status
         yield "output_item.done", {"output_index": len(self.output) - 1, "item": item}
 
-    def _text_event(self, stage: str, **text: str) -> Event:
+    def _text_event(self, stage: str, **fields: Any) -> Event:
         kind = self.output[-1]["content"][0]["type"]
-        return f"{kind}.{stage}", self._place() | {"content_index": 0, "logprobs": [], **text}
+        return f"{kind}.{stage}", self._place() | {"content_index": 0, **fields}
 
     def _place(self) -> dict[str, Any]:
         return {"item_id": self.output[-1]["id"], "output_index": len(self.output) - 1}

@@ -6,6 +6,7 @@ from .errors import Refusal, unsupported
 from .fields import MOST_MESSAGES, ChatRequest, parsed
 
 _OWN_NAMES = {"messages": "input", "response_format": "text", "reasoning_effort": "reasoning"}
+_LOGPROBS = "message.output_text.logprobs"
 # Codex always lists these beside its functions. The model is free not to call them, and is not shown them.
 _UNSHOWN_TOOLS = ("web_search", "namespace", "custom", "image_generation", "tool_search")
 
@@ -14,7 +15,9 @@ def chat_request(body: dict[str, Any]) -> ChatRequest:
     given = {name: value for name, value in body.items() if value is not None}
     for name in sorted(given.keys() & _OWN_NAMES.keys()):
         raise unsupported(name, f"it here, where it is called `{_OWN_NAMES[name]}`")
-    chat: dict[str, Any] = {}
+    if given.get("n", 1) != 1:
+        raise unsupported("n", "it here")
+    chat: dict[str, Any] = {"logprobs": True} if given.get("top_logprobs") else {}
     for name, convert in _CONVERSIONS.items():
         try:
             chat |= convert(given.pop(name)) if name in given else {}
@@ -91,6 +94,11 @@ def _reasoning(reasoning: dict[str, Any]) -> dict[str, Any]:
     return {"reasoning_effort": reasoning.get("effort")}
 
 
+def _include(names: list[str]) -> dict[str, Any]:
+    others = [name for name in names if name != _LOGPROBS]
+    return {"include": others} | ({"logprobs": True} if _LOGPROBS in names else {})
+
+
 def _require_only(field: str, given: dict[str, Any], *names: str) -> None:
     for name, value in given.items():
         if value is not None and name not in names:
@@ -102,5 +110,6 @@ _CONVERSIONS: dict[str, Any] = {
     "tools": _tools,
     "tool_choice": lambda choice: {"tool_choice": choice if isinstance(choice, str) else _nested(choice)},
     "text": _text,
+    "include": _include,
     "reasoning": _reasoning,
 }

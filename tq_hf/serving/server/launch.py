@@ -17,6 +17,8 @@ from ..api.app import build_app
 from .loader import CompressingLoader
 from .settings import Settings
 
+_SECONDS_TO_FINISH = 5  # that running answers get once the server is told to stop
+
 
 class _State(GenerationState):
     @override
@@ -48,8 +50,15 @@ class _Server(Serve):
             server.should_exit = server.should_exit or models.is_dead
 
         app = build_app(self, models, keys=self.keys)
-        address = {"host": self.host, "port": self.port}
-        server = uvicorn.Server(uvicorn.Config(app, **address, callback_notify=stop_if_the_model_has, timeout_notify=5))
+        config = uvicorn.Config(
+            app,
+            host=self.host,
+            port=self.port,
+            callback_notify=stop_if_the_model_has,
+            timeout_notify=5,
+            timeout_graceful_shutdown=_SECONDS_TO_FINISH,
+        )
+        server = uvicorn.Server(config)
         freeze_garbage_collector()
         server.run(sockets=None if socket is None else [socket])
         if models.is_dead:
@@ -81,6 +90,8 @@ class _Server(Serve):
             TurboQuantCache(config, **{name: own for name, own in options.items() if own != "auto"})
         if self.settings.cache_bytes and batching and (batching.num_blocks or batching.max_memory_percent):
             raise ValueError("--cache-memory sizes the pool. Leave out --cb-num-blocks and --cb-max-memory-percent.")
+        if batching and not self.settings.batches:
+            raise ValueError("the --cb-* flags set up a pool, so they cannot be given with --no-continuous-batching.")
         if self.settings.prefix_folder is not None:
             Folder(self.settings.prefix_folder)
         self.generation_state.context_length(config)

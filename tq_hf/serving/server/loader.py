@@ -50,14 +50,14 @@ class CompressingLoader:
         return model, processor
 
     def _runner_for(self, model: Any, processor: Any) -> Callable[..., Any]:
-        in_turn = functools.partial(InTurn, compiles=self.generation_state._compile)
         try:
             require_compressible(model)
         except (TypeError, ValueError) as error:
             if self.settings.prefix_folder is not None:
                 raise ValueError(f"--prefix-folder needs a compressed cache. {error}") from None
+            self._require_no_pool_flags(str(error).rstrip("."))
             _log.warning(f"tq-hf: requests are served in turn, and nothing is compressed. {error}")
-            return functools.partial(in_turn, cache_use=lambda: 0.0)
+            return functools.partial(InTurn, cache_use=lambda: 0.0)
         options = dict(self.settings.options)
         if options.get("profile") == "auto":
             options["profile"] = kept_profile(model, getattr(processor, "tokenizer", processor))
@@ -68,10 +68,15 @@ class CompressingLoader:
             reason = self._why_in_turn(model, processor, spec)
         if reason is None:
             return self._batched(model, self._enabled(model, options))
+        self._require_no_pool_flags(reason)
         _log.warning(f"tq-hf: requests are served in turn, each with a compressed cache, since {reason}.")
         most_bytes = self.settings.cache_bytes or _PREFIX_CACHE_BYTES
         handle = self._enabled(model, options | {"prefix_cache": most_bytes if self.settings.shares_prefixes else None})
-        return functools.partial(in_turn, cache_use=lambda: handle.stats.kept_bytes / most_bytes)
+        return functools.partial(InTurn, cache_use=lambda: handle.stats.kept_bytes / most_bytes)
+
+    def _require_no_pool_flags(self, reason: str) -> None:
+        if self.generation_state.cb_config is not None:
+            raise ValueError(f"the --cb-* flags set up a pool, but requests are served in turn, since {reason}.")
 
     def _why_in_turn(self, model: Any, processor: Any, spec: CacheSpec) -> str | None:
         if not self.settings.batches:

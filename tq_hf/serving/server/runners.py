@@ -1,6 +1,7 @@
 """What answers jobs in the model's process. transformers calls the method that a request names."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,8 +18,8 @@ from ..sampling import Sampler, prepare_scores
 from .metrics import Metrics
 
 # The sampler does all that these would.
-_GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "repetition_penalty": 1.0}
-_GREEDY |= dict.fromkeys(("temperature", "top_k", "top_p", "min_p", "max_length"))  # type: ignore[arg-type]
+_GREEDY: dict[str, Any] = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "repetition_penalty": 1.0}
+_GREEDY |= dict.fromkeys(("temperature", "top_k", "top_p", "min_p", "max_length"))
 
 
 class _Runner(GenerateRunner):
@@ -40,11 +41,13 @@ class _Runner(GenerateRunner):
     def _sampler(self, job: Job) -> Sampler:
         matcher = None if job.grammar is None else self.matchers.of(job.grammar)
         self.count_tokens(prompt=len(job.prompt))
-        return Sampler(job.sampling, job.prompt.tolist(), job.end_tokens, matcher)
+        lax_matcher = None if job.lax_grammar is None else functools.partial(self.matchers.of, job.lax_grammar)
+        return Sampler(job.sampling, job.prompt.tolist(), job.end_tokens, matcher, lax_matcher)
 
 
-def _grammar_error(failure: str) -> RuntimeError:
-    return RuntimeError(f"The grammar could not be followed: {failure.splitlines()[0]}")
+def _grammar_error(failure: str) -> ValueError:
+    """Some schemas show that they are impossible, or too hard, only partway through an answer."""
+    return ValueError(f"The schema cannot be enforced: {failure.splitlines()[0]}")
 
 
 class InTurn(_Runner):
@@ -55,11 +58,10 @@ class InTurn(_Runner):
         send_results: Callable[..., None],
         *,
         cache_use: Callable[[], float],
-        compiles: bool,
     ) -> None:
         super().__init__(model, processor, send_results)
         self._set_up(cache_use)
-        self._options = _GREEDY | ({"cache_implementation": "static"} if compiles else {})
+        self._options = _GREEDY | {"use_cache": True, "cache_implementation": None}  # the model may name another cache
         if hasattr(model, "has_talker"):  # it would speak too
             self._options |= {"generation_mode": "text"}
 
@@ -73,7 +75,10 @@ class InTurn(_Runner):
                 self.send_results([request_id], [Started(reused_tokens.get())], [])
             self.counts.generated_tokens.inc()
             sampler.begin_token(int(tokens[0, -1]))
-            return prepare_scores([sampler], scores)
+            scores = prepare_scores([sampler], scores)
+            if sampler.logprobs:
+                self.send_results([request_id], [sampler.logprobs.pop()], [])
+            return scores
 
         current_scope.set(job.scope)
         inputs = {
@@ -142,6 +147,9 @@ class Batched(_Runner, CBGenerateRunner):
             ids.append(request_id)
             tokens.append(Started(progress.cached_tokens))
         self.counts.generated_tokens.inc(max(0, len(output.generated_tokens) - sent))
-        if output.is_finished() and progress.sampler.failure is not None:
-            output.error = str(_grammar_error(progress.sampler.failure))
+        logprobs = progress.sampler.logprobs[sent : len(output.generated_tokens)]
+        ids += [request_id] * len(logprobs)
+        tokens += logprobs
         super()._collect_output(output, ids, tokens, finished)
+        if output.is_finished() and progress.sampler.failure is not None and finished[-1:] == [(request_id, None)]:
+            finished[-1] = (request_id, _grammar_error(progress.sampler.failure))
