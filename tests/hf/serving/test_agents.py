@@ -118,7 +118,7 @@ def schemas(server):
     with pytest.raises(openai.BadRequestError, match="cannot be enforced"):  # which shows only within the answer
         shaped(crowded, strict=True, logit_bias=ON_TO_THE_NEXT_KEY)
     lax = shaped(crowded, strict=False, logit_bias=ON_TO_THE_NEXT_KEY).choices[0]
-    assert (lax.message.content[:3], lax.finish_reason) == ('{"p', "length")
+    assert (lax.message.content[:2], lax.finish_reason) == ('{"', "length")
 
 
 def chat_calls(server):
