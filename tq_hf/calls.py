@@ -40,6 +40,7 @@ class Call:
     spec: CacheSpec | None = None
     reader: Reader | None = None
     prefixes: PrefixUse | None = None
+    has_asked_for_a_cache = False  # in any of the ways that `enable` sees
     _main = Demand(1, 1)
     _new_tokens = 0  # of the answer, at most
     _spare_bytes = 0
@@ -72,6 +73,7 @@ class Call:
                 Reader(self.model, outer.reader.setting),
             )
             return recording_like(stock, TurboQuantCache._of(self.spec, self.model.config))
+        self.source.follow_weights()
         self.reader = Reader(self.model, self._chunk_setting(generation, inputs, chunk))
         self._allot(generation, inputs, main, kept_room)
         assert self.spec is not None

@@ -59,6 +59,7 @@ def enable(
         if (prefix_cache or prefix_folder) and any(config.is_prompt_learning for config in model.peft_config.values()):
             raise ValueError("prefix_cache cannot serve a PEFT model with a learned prompt. Leave it out.")
         model = model.get_base_model()
+    model = generating_part(model)
     require_compressible(model)
     earlier = getattr(vars(model).get(_CACHE_MAKER), "__self__", None)
     if _CACHE_MAKER in vars(model) and not (isinstance(earlier, Enabled) and earlier._is_copy):
@@ -103,6 +104,17 @@ def _checked_profile(model: Any, options: dict[str, Any]) -> Profile | None:
     weights = None if options.get("profile") is None else WeightsRecord.of(model)
     profile = CacheSpec.of(model.config, weights, **options).profile
     return None if profile is None else for_any_weights(profile)
+
+
+def generating_part(model: Any) -> Any:
+    """The model, or the language model within it to which its `generate` hands over, as Qwen2.5-Omni's does."""
+    if not isinstance(model, PreTrainedModel) or not hasattr(type(model), "generate"):
+        return model
+    used_names = inspect.unwrap(type(model).generate).__code__.co_names
+    if type(model).generate is GenerationMixin.generate or "super" in used_names:
+        return model
+    parts = [part for name, part in model.named_children() if name in used_names and isinstance(part, GenerationMixin)]
+    return generating_part(parts[0]) if parts else model
 
 
 def require_compressible(model: Any) -> None:
@@ -215,6 +227,10 @@ class Enabled:
             call.prefixes = reuse.begin(call.arguments, self._model_state)
         with call.running():
             output = self._stock("generate")(*args, **kwargs)
+        if not call.has_asked_for_a_cache:
+            warnings.warn(
+                "This model's `generate` makes its caches in its own way, so nothing was compressed.", stacklevel=2
+            )
         if reuse is not None and call.prefixes is not None:
             reuse.finish(call.prefixes, output)
         return output
@@ -222,6 +238,8 @@ class Enabled:
     def _prepare_cache_for_generation(
         self, config: Any, model_kwargs: dict[str, Any], mode: Any, batch_size: int, *args: Any, **kwargs: Any
     ) -> Any:
+        if (call := running_call(self._model)) is not None:
+            call.has_asked_for_a_cache = True
         is_users = model_kwargs.get(CACHE_KEYWORD) is not None
         result = self._stock(_CACHE_MAKER)(config, model_kwargs, mode, batch_size, *args, **kwargs)
         made = model_kwargs.get(CACHE_KEYWORD)
@@ -241,7 +259,7 @@ class Enabled:
             tokens=max(config.max_length, stock_length + 1),
             drafts=drafts if mode == "assisted_generation" or config.is_assistant else 0,
         )
-        call, reuse = running_call(self._model), self._reuse
+        reuse = self._reuse
         if call is None:  # a `generate` that was looked up before `enable`
             model_kwargs[CACHE_KEYWORD] = self._sign(recording_like(made, self._caches.cache_for(main)))
             return result
@@ -279,7 +297,8 @@ class Enabled:
         """The forward would make its own."""
         kwargs = {name: value for name, value in kwargs.items() if name not in ("cache", "past_key_values")}
         inputs = kwargs | dict(zip(["input_ids"], args, strict=False))
-        call = running_call(self._model)
+        if (call := running_call(self._model)) is not None:
+            call.has_asked_for_a_cache = True
         if call is None or call.spec is None:
             cache = self._caches.cache_for(Demand(*rows_and_tokens(inputs)))
         else:
@@ -309,6 +328,8 @@ class Enabled:
 
     def _init_continuous_batching(self, *args: Any, **kwargs: Any) -> Any:
         require_continuous_batching()
+        if (call := running_call(self._model)) is not None:  # `generate` with cache_implementation="paged"
+            call.has_asked_for_a_cache = True
         from .serving.engine.manager import Setup, start_manager
 
         if self._caches.memory is not None:

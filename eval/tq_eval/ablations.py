@@ -11,6 +11,11 @@ class _Blind(AdaptiveRecipe):
     heeds_queries = False
 
 
+class _OneSplit(AdaptiveRecipe):
+    def for_even_keys(self) -> AdaptiveRecipe:
+        return self
+
+
 class _Recoded(AdaptiveRecipe):
     def segments(self, codec: Codec) -> tuple[Segment, ...]:
         raise NotImplementedError
@@ -51,6 +56,11 @@ def no_query_statistics(config: Any) -> TurboQuantCache:
 def no_split(config: Any) -> TurboQuantCache:
     """One segment a side, of the plan's mean width."""
     return _cache(config, _Unsplit())
+
+
+def one_split(config: Any) -> TurboQuantCache:
+    """The same split of bits in every layer, however even its keys are."""
+    return _cache(config, _OneSplit())
 
 
 def paper_codes(config: Any) -> TurboQuantCache:

@@ -36,7 +36,7 @@ class Count(IntEnum):
     LENGTH = 0  # tokens seen
     PACKED = 1  # how many of the first ones are in pages; the rest are in the tail
     SINKS = 2  # sink slots in use
-    FITTED = 3  # whether order and stretch are final
+    FITTED = 3  # whether order and stretch are set
     OVERFLOWED = 4  # set by a kernel that had no room, and so wrote nothing; the row then attends as NaN
     TICKETS = 5  # zero between launches: GPU programs count themselves here, and the last one updates the row
 

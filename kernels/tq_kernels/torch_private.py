@@ -42,3 +42,11 @@ def forward_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
 
 def global_forward_hooks() -> list[Callable[..., Any]]:
     return [hook for hooks in _GLOBAL_HOOKS for hook in hooks.values()]
+
+
+def saves_its_own_state(module: torch.nn.Module) -> bool:
+    """Whether its `state_dict` has more than its parameters and buffers, as a quantized layer's does."""
+    kind, plain = type(module), torch.nn.Module
+    return (
+        kind._save_to_state_dict is not plain._save_to_state_dict or kind.get_extra_state is not plain.get_extra_state
+    )

@@ -203,6 +203,8 @@ def with_images(kind, starts):
 @pytest.mark.parametrize(("kind", "longest"), [("llava", 100), ("qwen2-vl", 100), ("gemma3", 300), ("paligemma", 450)])
 @pytest.mark.parametrize("beams", [1, 2])
 def test_images_are_cut_only_where_that_is_right(kind, longest, beams):
+    if (kind, beams) == ("qwen2-vl", 2) and not ENCODES_IMAGES_FIRST:
+        pytest.skip("this transformers counts a beam's images by a token that the prompt lacks")
     model, inputs = with_images(kind, starts=[10, 198])
     reads = reads_that_change_nothing(model, num_beams=beams, **inputs)
     assert max(reads) == (longest if ENCODES_IMAGES_FIRST else 450)

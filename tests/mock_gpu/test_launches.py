@@ -9,7 +9,7 @@ from helpers import feed, llama_config, tiny_model, using
 from stores import make_store
 from tq_eval.bench.shapes import narrow_llama_8b
 from tq_hf import TurboQuantCache, VectorIndex, enable
-from tq_hf.pages.fit_report import FitOutcome
+from tq_hf.pages.reports import FitOutcome
 from tq_kernels import operations, registered
 from tq_kernels.allocations import Allocations
 from tq_kernels.calls import Attention, Observed
@@ -43,7 +43,7 @@ def waits():
 @pytest.fixture
 def always_fitted(monkeypatch):
     """As a real `pack` would report."""
-    monkeypatch.setattr("tq_hf.pages.fit_report.FitReport.outcome", lambda report: FitOutcome(True, 0.0))
+    monkeypatch.setattr("tq_hf.pages.reports.FitReport.outcome", lambda report: FitOutcome(True, 0.0))
 
 
 @pytest.fixture
@@ -78,14 +78,14 @@ def test_every_kernel_is_compiled_once_and_before_the_first_token(mock_gpu, capa
 
 @pytest.mark.parametrize("max_cache_len", [None, 2000], ids=["growing", "fixed"])
 @pytest.mark.parametrize("is_masked", [False, True], ids=["plain", "masked"])
-def test_a_layer_waits_only_once_and_packs_only_when_due(mock_gpu, waits, always_fitted, max_cache_len, is_masked):
+def test_a_layer_never_waits_and_packs_only_when_due(mock_gpu, waits, always_fitted, max_cache_len, is_masked):
     gpu, cache = mock_gpu(), TurboQuantCache(llama_config(), max_cache_len=max_cache_len)
     feed(cache, *tokens(100))
     for length in range(101, 500):
         names(gpu)
         with waits() as waited:
             masked_feed(cache, 1, 1) if is_masked else feed(cache, *tokens(1))
-        assert waited.total() == (length == 192)  # to choose its widths, before its first page
+        assert not waited
         if length > 192:
             assert names(gpu) == STEP + ["pack"] * (length % 128 == 64)
 

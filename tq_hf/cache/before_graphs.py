@@ -1,27 +1,24 @@
 """What the host does for a fixed cache before a step, which may be a graph that runs none of our Python.
 
 A graph must find its buffers in place. `generate` allocates a StaticCache of its own, and tells any other cache neither
-the batch size nor the device. So the cache looks up the call stack for them, when it is asked for the sizes of a mask.
+the batch size nor the device. So the cache finds those out when it is asked for the sizes of a mask.
 """
 
 import functools
-import inspect
 from typing import Any, NamedTuple
 
 import torch
-from transformers import DynamicCache, GenerationMixin
+from transformers import DynamicCache
 from transformers.cache_utils import StaticLayer
 
 from tq_kernels.calls import Observed
 
 from ..compat import CACHE_KEYWORD
-from ..spec.layers import SHORT_STEP
 from . import exact
 from .fixed import FixedLayer
-from .probing import extra_bits_of
+from .probing import take_widths, widths_of
+from .running_model import running_argument, running_model
 from .stepping import can_wait
-
-_PREFILL = inspect.unwrap(GenerationMixin._prefill).__code__
 
 
 class Prefill(NamedTuple):
@@ -53,25 +50,24 @@ def before_step(layers: list[Any], tokens: int) -> None:
     """At least one of the layers is a FixedLayer."""
     fixed = [layer for layer in layers if isinstance(layer, FixedLayer)]
     first = fixed[0]
-    if (prefill := _prefill_to_be_compiled()) is not None and not prefill.finds_ready(first):
-        prefill.allocate(layers)
-    if prefill is not None and first.spec.extra_bits is None and first.spec.options.may_widen:
-        for index, extra_bits in (extra_bits_of(prefill.model) or {}).items():
-            if isinstance(layers[index], FixedLayer) and not layers[index].lengths()[1]:
-                layers[index].widen(extra_bits)
+    if first.is_empty and (prefill := _prefill_to_be_compiled()) is not None:
+        if first.spec.widths is None and first.spec.options.may_widen:
+            take_widths(layers, widths_of(prefill.model))
+        if not prefill.finds_ready(first):
+            prefill.allocate(layers)
     if not can_wait(first.store.rows.counts if first.store else None):
         return
     if first.is_out_of_room(tokens):
         lengthen_rings(layers, first.lengths()[0] + tokens)
     held, policy = first.expect(tokens), first.spec.policy
-    if policy.packable(held):
-        for layer in fixed:
-            if not layer.is_fitted:
-                layer.ask_for_fit()
-    elif prefill is None and tokens <= SHORT_STEP and policy.packable(held + tokens):
-        for layer in fixed:  # a graph is about to pack the first page, and cannot choose its widths
+    for layer in fixed:
+        if not layer.is_fitted and policy.packable(held + tokens):
+            layer.note_fit(held + tokens)
+        if not layer.is_fitted and policy.packable(held):
+            layer.ask_for_fit()
+        if held >= layer.next_review:  # a graph cannot do it
             layer.pack_unseen()
-            layer.widen_if_needed(Observed(), coming=tokens)
+            layer.review(Observed(), length=held, packed=policy.packable(held), new_tokens=0)
 
 
 def lengthen_rings(layers: list[Any], length: int) -> None:
@@ -91,12 +87,10 @@ def is_compiled_by_user(model: Any) -> bool:
 
 def _prefill_to_be_compiled() -> Prefill | None:
     """The `generate` call that is about to prefill on this thread, if it may do so in a graph."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not _PREFILL:
-        frame = frame.f_back
-    if frame is None:
+    generation, prompts = running_argument("generation_config"), running_argument("input_ids")
+    if generation is None or prompts is None:
         return None
-    model, generation_config, prompts = (frame.f_locals[name] for name in ("self", "generation_config", "input_ids"))
-    if generation_config.prefill_chunk_size is None and not is_compiled_by_user(model):
+    model = running_model()
+    if generation.prefill_chunk_size is None and not is_compiled_by_user(model):
         return None
     return Prefill(model, rows=len(prompts))

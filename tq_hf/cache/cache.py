@@ -25,7 +25,7 @@ from ..profiles.automatic import automatic_profile
 from ..profiles.profile import Profile
 from ..spec.cache import CacheSpec
 from ..spec.layers import Kind
-from ..spec.model import ModelOrConfig, config_of
+from ..spec.model import ModelOrConfig, config_of, model_shape
 from ..spec.options import MAX_TOKENS
 from ..spec.shapes import shapes_of_model
 from ..spec.sizes import cache_bytes
@@ -34,8 +34,8 @@ from .describe import Summary, cached_values, savings, summarize
 from .fixed import FixedLayer
 from .growing import GrowingLayer
 from .layer import PackedLayer
-from .padding import note_padding
-from .probing import extra_bits_of
+from .probing import hides_queries, take_widths, widths_of
+from .running_model import running_argument, running_model
 from .stepping import can_wait
 
 
@@ -56,6 +56,9 @@ class TurboQuantCache(DynamicCache):
         max_cache_len: a fixed size in tokens, as in StaticCache: allocated once, compilable, reusable after `reset`.
         profile: a Profile, its file, or "auto". Heads then get different widths, and `bits` limits their average.
     """
+
+    _awaits_model = False  # until its first forward, in which it finds the model that it serves
+    _checks_model = False  # whether that must be the one that made its file
 
     def __init__(
         self,
@@ -91,8 +94,9 @@ class TurboQuantCache(DynamicCache):
             profile=automatic_profile(given) if profile == "auto" else profile,
         )
         if given is not config and spec.options.may_widen and spec.packed_layers:
-            spec = spec.with_extra_bits(extra_bits_of(given))
+            spec = spec.with_widths(widths_of(given))
         self._build(spec, config)
+        self._awaits_model = True
 
     @classmethod
     def _of(cls, spec: CacheSpec, config: PreTrainedConfig) -> "TurboQuantCache":
@@ -131,6 +135,8 @@ class TurboQuantCache(DynamicCache):
                 f"This cache was made for a model of {len(self.layers)} layers, but was given layer {layer_idx}. "
                 "Make a new cache from this model's config."
             )
+        if self._awaits_model and not torch.compiler.is_compiling():
+            self._meet_model()
         latest, self._latest_layer = self.layers[self._latest_layer], layer_idx
         if getattr(latest, "is_due", False):
             latest.pack_unseen()  # so that at most one layer is ever dense
@@ -139,18 +145,43 @@ class TurboQuantCache(DynamicCache):
             return layer.update(key_states, value_states)
         if layer_idx == 0 and self._spec.max_cache_len is not None and can_wait(key_states):
             self._require_room(key_states.shape[2])
-        return exact.update(layer, layer_idx, key_states, value_states, *args, **kwargs)
+        attended = exact.update(layer, layer_idx, key_states, value_states, *args, **kwargs)
+        if key_states.shape[-2] == 1 or layer_idx >= len(self._spec.layers):  # a model may have added layers
+            return attended
+        return exact.as_stand_ins(layer, self._spec.layers[layer_idx], (key_states, value_states), attended)
+
+    def _meet_model(self) -> None:
+        """A config does not show that a model was trained, nor how large its keys are."""
+        model = running_model()
+        if model is not None and model_shape(model.config) == self._spec.model_shape:
+            weights = WeightsRecord.sampled(model)
+            if self._checks_model:
+                self._weights = self._weights.confirmed_by(weights)
+            elif (weights.in_memory, weights.adapters) != (self._weights.in_memory, self._weights.adapters):
+                self._weights = weights
+            if hides_queries(model.config) and self._spec.options.may_widen and not int(self.get_seq_length()):
+                take_widths(self.layers, widths_of(model))
+        self._awaits_model = False
+
+    def _note_padding(self) -> None:
+        """For layers that never see their attention call, such as latent ones. A fitted row is past its padding."""
+        waiting = [layer for layer in self.layers if getattr(layer, "path", "fused") != "fused" and not layer.is_fitted]
+        mask = running_argument("attention_mask") if waiting else None
+        for layer in waiting:
+            layer.real_tokens = mask.bool() if isinstance(mask, Tensor) and mask.dim() == 2 else None
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         """`generate` asks before every step, also one that is a replayed graph and runs none of our Python."""
         if torch.compiler.is_compiling():
             return super().get_mask_sizes(query_length, layer_idx)
+        if self._awaits_model:
+            self._meet_model()
         if self._spec.max_cache_len is not None:
             if self._packed_layers():
                 before_graphs.before_step(self.layers, query_length)
             else:
                 self._require_room(query_length)
-        note_padding(self.layers)
+        self._note_padding()
         return super().get_mask_sizes(query_length, layer_idx)
 
     def _require_room(self, tokens: int) -> None:
@@ -162,7 +193,7 @@ class TurboQuantCache(DynamicCache):
             require_room(int(self.get_seq_length()), tokens, self._spec.max_cache_len)
 
     def reset(self) -> None:
-        self.metadata = {}
+        self.metadata, self._awaits_model, self._checks_model = {}, True, False
         for layer in self.layers:
             if isinstance(layer, PackedLayer):
                 layer.reset()
@@ -288,15 +319,16 @@ class TurboQuantCache(DynamicCache):
         check_model: refuse a file that other weights made. Another shape is always refused.
         """
         require_backend(backend)
-        weights, config = WeightsRecord.of(config), config_of(config)
+        given, weights, config = config, WeightsRecord.of(config), config_of(config)
         with cache_writing.FORMAT.reading(path, torch.device(device)) as file:
             options = cache_reading.options_in(file, config)
-            if check_model:
-                weights = cache_reading.require_same_weights(file, weights)
+            stored = WeightsRecord.from_json(file.header.get("weights", {}))
+            weights = stored.confirmed_by(weights) if check_model else weights
             cache = cls._of(cache_reading.spec_in(file, CacheSpec.of(config, **options, backend=backend)), config)
             before_graphs.lengthen_rings(cache.layers, cache_reading.length_in(file))
             cache_reading.restore(file, cache.layers)
             cache.metadata, cache._weights = cache_writing.checked_metadata(file.header.get("metadata", {})), weights
+            cache._awaits_model = cache._checks_model = check_model and given is config
         return cache
 
 

@@ -11,8 +11,11 @@ from transformers.cache_utils import (
     StaticLayer,
 )
 
+from tq_kernels.backend import FEWEST_FUSED_TOKENS
 from tq_kernels.torch_private import mark_static_address, tree_map_only
 
+from ..attention.exact import ExactStep
+from ..attention.stand_ins import stand_ins
 from ..spec.layers import Kind, LayerSpec
 from .refusals import wrong_size
 
@@ -57,6 +60,24 @@ def update(layer: Any, index: int, keys: Tensor, values: Tensor, *args: Any, **k
     if isinstance(layer, DynamicSlidingWindowLayer) and attended[0].shape[2] > layer.sliding_window:
         layer.keys, layer.values = layer.keys.clone(), layer.values.clone()  # a view would hold the whole prompt
     return attended
+
+
+def as_stand_ins(
+    layer: Any, spec: LayerSpec, new: tuple[Tensor, Tensor], attended: tuple[Tensor, Tensor]
+) -> tuple[Tensor, Tensor]:
+    """For a later chunk of a prompt. Any other step keeps its tensors."""
+    if (
+        type(layer) not in (DynamicLayer, SkippedLayer)
+        or spec.needs_plain_tensors
+        or not _is_a_later_chunk(new[0], attended[0])
+    ):
+        return attended
+    return stand_ins(ExactStep(*attended, layer=spec.index), *new, attended[0].shape[2], attended[0].dtype)
+
+
+def _is_a_later_chunk(new: Tensor, attended: Tensor) -> bool:
+    is_plain = not torch.compiler.is_compiling() and not torch.is_grad_enabled() and new.dim() == 4
+    return is_plain and FEWEST_FUSED_TOKENS < new.shape[2] < attended.shape[2]
 
 
 def prepare_for(layer: Any, index: int, keys: Tensor) -> None:

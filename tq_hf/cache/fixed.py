@@ -7,8 +7,8 @@ from torch import Tensor
 from tq_kernels import operations, registered
 from tq_kernels.calls import Observed
 from tq_kernels.format import PAGE, page_count
-from tq_kernels.pool import Codebook
 from tq_kernels.store import Count, Store
+from tq_kernels.tensors import plain_tensors
 
 from ..attention.step import LayerStep
 from ..pages import placing
@@ -19,7 +19,6 @@ from ..pages.rows import (
     crop_rows,
     overwrite_rows,
     return_tail,
-    with_empty_pool,
     with_own_pages,
     with_tail,
 )
@@ -45,6 +44,11 @@ class FixedLayer(PackedLayer):
     @property
     def max_cache_len(self) -> int:
         return self.spec.policy.max_length
+
+    @property
+    def is_empty(self) -> bool:
+        """It does not wait."""
+        return not self._length_bound
 
     def lengths(self) -> tuple[int, int]:
         if self.store is None or not self.store.row_count:
@@ -101,23 +105,32 @@ class FixedLayer(PackedLayer):
         self._hold(store)
         self._counted, self._length_bound, self._oldest = (length, packed), length, ledger.first * PAGE
         self.ledger = ledger
-        self._take_pages(store)
+        self._reserve_all(store, is_new=True)
         if packed:
             self.ask_for_fit()
 
-    def _take_pages(self, store: Store) -> None:
+    def _reserve_all(self, store: Store, *, is_new: bool) -> None:
         if self.spec.history is not None:  # its columns are the ring's places from now on
             self.ledger = Ledger(self.ledger.as_ring(self.spec.ring_pages), self.ledger.capacity)
-        self._reserve_the_rest(placing.following(store, self.ledger), is_new=True)
+        self._reserve_the_rest(placing.following(store, self.ledger), is_new=is_new)
 
-    def _take_codebook(self, codebook: Codebook) -> None:
-        """The buffers are new, so a compiled step is compiled once more."""
-        assert self.store is not None
-        exact, store = self.store.rows.exact, with_empty_pool(self.own_store, codebook)
+    def _take_pages(self, store: Store, ledger: Ledger) -> None:
+        """In the layer's own buffers if it can. With new ones, a compiled step is compiled once more."""
+        exact, own_pool = store.rows.exact, self.own_store.pool
+        rows, pool = store.rows._replace(exact=self.own_store.rows.exact), store.pool
+        is_new = pool.codebook is not own_pool.codebook or len(pool.pages) > len(own_pool.pages)
+        if not is_new:
+            with plain_tensors(store.device):
+                own_pool.pages[: len(pool.pages)] = pool.pages
+            pool, ledger.capacity = own_pool, len(own_pool.pages)
+        self.ledger, store = ledger, Store(pool, rows, store.policy)
         self._hold(store)
-        self._take_pages(store)
+        self._reserve_all(store, is_new=is_new)
+        self.store = self.own_store
         if exact is not store.rows.exact:  # a long step has borrowed a tail
             self.store = Store(self.own_store.pool, self.own_store.rows._replace(exact=exact), store.policy)
+        if self.lengths()[1]:
+            self.ask_for_fit()
 
     def _reserve_the_rest(self, store: Store, is_new: bool = False) -> None:
         """A graph cannot ask for a page. Where the sizes allow it, the buffers stay, and so the graph does."""
@@ -159,7 +172,9 @@ class FixedLayer(PackedLayer):
         )
 
     def _pack(self, store: Store, observed: Observed) -> None:
-        registered.pack(self.backend, store, observed)
+        counted = None if self._is_captured else self._counted  # it is None in a graph, which always packs
+        if counted is None or not self.is_fitted or store.policy.packable(counted[0]) > counted[1]:
+            registered.pack(self.backend, store, observed)
         if store is not self.own_store:
             return_tail(self.own_store, store)
             self.store = self.own_store

@@ -5,13 +5,12 @@ from torch import Tensor
 from tq_kernels import operations
 from tq_kernels.calls import Observed
 from tq_kernels.format import PAGE, page_count, round_up
-from tq_kernels.pool import Codebook
 from tq_kernels.store import Store
 
 from ..attention.step import LayerStep
 from ..pages import placing
 from ..pages.ledger import Ledger
-from ..pages.rows import crop_rows, with_empty_pool, with_tail
+from ..pages.rows import crop_rows, with_tail
 from ..spec.layers import spare_slots
 from .layer import PackedLayer
 
@@ -42,9 +41,11 @@ class GrowingLayer(PackedLayer):
         if packed:
             self.ask_for_fit()
 
-    def _take_codebook(self, codebook: Codebook) -> None:
-        assert self.store is not None
-        self._hold(with_empty_pool(self.store, codebook))
+    def _take_pages(self, store: Store, ledger: Ledger) -> None:
+        self._hold(placing.following(store, ledger))
+        self.ledger = ledger
+        if self.packed:
+            self.ask_for_fit()
 
     def _spare_slots(self, store: Store) -> int:
         sizes = {"page_bytes": store.pool.pages.nbytes, "slot_bytes": store.rows.exact[:, :1].nbytes}

@@ -1,7 +1,6 @@
 """All that a growing and a fixed layer have in common besides a step: crops, rows, copies, `keys` and `values`."""
 
 import copy
-import dataclasses
 import functools
 import weakref
 from abc import abstractmethod
@@ -14,32 +13,37 @@ from torch import Tensor
 from tq_kernels import operations
 from tq_kernels.calls import Observed
 from tq_kernels.format import KEYS, VALUES
-from tq_kernels.pool import Codebook
-from tq_kernels.selection import backend_for_store, runs_on, select_backend
-from tq_kernels.store import Store
+from tq_kernels.selection import select_backend
+from tq_kernels.store import UNLIMITED, Store
 from tq_kernels.tensors import send_by_value, sent_to
 
 from ..compat import cropped_length
 from ..notices import Notices
 from ..pages.codebooks import Codebooks
-from ..pages.judging import logit_error
 from ..pages.ledger import Ledger
 from ..pages.rows import chosen_rows, empty_store, forget_queries, with_rows
 from ..pages.snapshot import Snapshot
 from ..spec.layers import CROP_ROOM, LayerSpec
 from ..spec.shapes import LayerShape
-from ..spec.widths import extra_bits_for, key_bits
 from .refusals import mismatch, require_tokens
-from .stepping import SteppingLayer, can_wait
+from .reviewing import ReviewedLayer
 from .write_back import Loan
 
-_COPIED = ("spec", "codebooks", "notices", "path", "record_past", "had_gradients")
+_COPIED = (
+    "spec",
+    "codebooks",
+    "notices",
+    "path",
+    "record_past",
+    "had_gradients",
+    "fitted_at",
+    "times_recoded",
+    "_given_spec",
+)
 
 
-class PackedLayer(SteppingLayer):
-    ledger: Ledger
+class PackedLayer(ReviewedLayer):
     record_past = False
-    _judged_at = 0  # the length at which it last chose its widths
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -47,19 +51,11 @@ class PackedLayer(SteppingLayer):
 
     def __init__(self, spec: LayerSpec, codebooks: Codebooks, notices: Notices) -> None:
         super().__init__(spec, notices)
-        self.codebooks = codebooks
-
-    @abstractmethod
-    def oldest(self) -> int:
-        """The first position that is still held."""
+        self.codebooks, self._given_spec = codebooks, spec
 
     @abstractmethod
     def _adopt(self, store: Store, ledger: Ledger, *, length: int, packed: int) -> None:
         """Hold these tokens from now on. The store is no one else's."""
-
-    @abstractmethod
-    def _take_codebook(self, codebook: Codebook) -> None:
-        """Keep the exact tokens, and start an empty pool. The ledger is empty already."""
 
     @abstractmethod
     def _crop(self, store: Store, *, packed: int, kept: int) -> None: ...
@@ -99,32 +95,8 @@ class PackedLayer(SteppingLayer):
         elif (store.device, store.dtype) != (keys.device, dtype):  # as after loading a file
             self.restore(self.snapshot(), keys.device, dtype)
 
-    def widen_if_needed(self, observed: Observed, *, coming: int = 0) -> None:
-        spec, store = self.spec, self.store
-        if (
-            not spec.options.may_widen
-            or store is None
-            or store.device.type == "meta"
-            or not can_wait(store.rows.counts)
-        ):
-            return
-        length, packed = self.lengths()
-        if length and not packed and spec.policy.packable(length + coming):
-            if spec.extra_bits is None and self._judged_at != length + coming:
-                self._judged_at = length + coming
-                self.widen(extra_bits_for(logit_error(store, observed, length=length)))
-            self.notices.note_widths(spec, self.shape)
-
-    def widen(self, extra_bits: int) -> None:
-        """Before anything is packed. It never takes bits away."""
-        plan = dataclasses.replace(self.spec, extra_bits=extra_bits).plan(self.shape._replace(plan=None))
-        if extra_bits and self.store is not None and key_bits(plan) > key_bits(self.store.plan):
-            self.ledger = Ledger(np.empty((self.store.row_count, 0), np.int32), capacity=0)
-            self._take_codebook(self.codebooks.of(plan, self.store.device))
-
     def _hold(self, store: Store) -> None:
-        name = self.spec.backend if runs_on(self.spec.backend, store.device) else "auto"  # as while parked
-        self.backend = backend_for_store(name, store)
+        self.backend = self._backend_for(store)
         self.store = store
         self._forget_fit()
 
@@ -145,6 +117,7 @@ class PackedLayer(SteppingLayer):
             codebook = self.codebooks.like(snapshot.codebook, device or snapshot.tail.device)
             store, ledger = snapshot.opened(codebook, self.spec.policy, dtype or snapshot.tail.dtype)
             self._adopt(store, ledger, length=snapshot.length, packed=snapshot.packed)
+            self._forget_reviews()
 
     def move(self, device: torch.device) -> None:
         self._prepare_to_change()
@@ -237,7 +210,10 @@ class PackedLayer(SteppingLayer):
     def reset(self) -> None:
         self._prepare_to_change()
         self._clear()
-        self.path, self.had_gradients, self._judged_at = "unused", False, 0
+        self._forget_reviews()
+        self.path, self.had_gradients, self.fitted_at, self._is_judged = "unused", False, 0, False
+        if self.store is None:  # a fixed layer keeps its buffers, and so its widths
+            self.spec = self._given_spec
 
     def require_croppable(self, tokens_to_remove: int) -> None:
         if self.spec.history is not None and int(tokens_to_remove):
@@ -261,15 +237,22 @@ class PackedLayer(SteppingLayer):
         assert store is not None
         if kept >= length:
             return
-        if not (self.record_past and length - kept <= CROP_ROOM):  # the queries of rejected drafts are worth keeping
+        if self.record_past and length - kept <= CROP_ROOM:  # rejected drafts are no secret, and their queries help
+            self.fitted_at = min(self.fitted_at, kept) if self.fitted_at <= length else self.fitted_at
+        else:
             forget_queries(store)  # they are summed, so those of the tokens that go cannot be taken out
+            self._forget_reviews()
+            self.fitted_at = UNLIMITED if self.fitted_at > kept else self.fitted_at
         if kept < packed and not store.policy.packable(kept) and not self.oldest():
             # A fresh cache would have packed nothing yet. The basis and the mean came from tokens that are going.
             tokens = self._decoded(store, start=0, stop=kept)
             self._clear()
+            self.fitted_at = 0
             self._add(*tokens)
         else:
             self._crop(store, packed=packed, kept=kept)
+            if kept < packed:
+                self.ask_for_fit()
             if length - kept > CROP_ROOM:  # after every rejected draft, it would code the same tokens over and over
                 self.unpack_cropped_page()
 
@@ -279,6 +262,7 @@ class PackedLayer(SteppingLayer):
         if store is not None and (rest := packed % store.policy.granule):
             tokens = self._decoded(store, start=packed - rest, stop=length)
             self._crop(store, packed=packed, kept=packed - rest)
+            self.ask_for_fit()
             self._add(*tokens)
 
     def _decoded(self, store: Store, *, start: int, stop: int) -> list[Tensor]:
@@ -286,7 +270,10 @@ class PackedLayer(SteppingLayer):
 
     def _add(self, keys: Tensor, values: Tensor) -> None:
         self.prepare_for(keys, values)
-        self._pack(self._append(keys, values, is_traced=False).store, Observed())
+        store, (length, packed) = self._append(keys, values, is_traced=False).store, self.lengths()
+        if self.spec.policy.packable(length) > packed and not self._read_fit_report():
+            self.note_fit(length)
+        self._pack(store, Observed())
 
     # Choosing rows.
 
@@ -306,6 +293,7 @@ class PackedLayer(SteppingLayer):
         self._prepare_to_change()
         if self.store is not None:
             self.ledger.fork(chosen)
+            self._select_in_review(chosen)
             self._select(with_rows(self.store, sent_to(self.device, chosen, torch.long)))
 
     def offload(self) -> NoReturn:

@@ -1,66 +1,124 @@
 """Learning what a model's keys are like from the built-in text, so that no user's text shapes another's cache."""
 
+import contextlib
+import dataclasses
+import threading
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer, DynamicCache
+from transformers import AutoTokenizer, DynamicCache, PreTrainedConfig
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from tq_kernels.calls import Observed
 from tq_kernels.progress import reporting
 from tq_kernels.store import Store
 
+from ..attention import softcap
 from ..compat import CACHE_KEYWORD
 from ..identity.record import WeightsRecord
 from ..notices import QuietNotices
+from ..pages import judging
 from ..pages.codebooks import Codebooks
-from ..pages.judging import logit_error
+from ..pages.judging import Findings
 from ..profiles.passages import built_in_texts
 from ..running import evaluating, prefill_progress
 from ..spec.kinds import layer_specs
 from ..spec.layers import Kind, LayerSpec
 from ..spec.model import context_length, stable_rotary_length
 from ..spec.options import Options
-from ..spec.widths import extra_bits_for
+from ..spec.widths import Widths, extra_bits_for, is_even
 from .growing import GrowingLayer
+from .layer import PackedLayer
 
 _FEWEST_DISTINCT_TOKENS = 32  # with fewer, the tokenizer does not know the text's words
-_known: weakref.WeakKeyDictionary[Any, tuple[str, dict[int, int] | None]] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[Any, tuple[str, dict[int, Widths] | None]] = weakref.WeakKeyDictionary()
+_SHOW_THEIR_QUERIES = ("sdpa", "eager", softcap.NAME)
+_hooking_attention = threading.Lock()
 
 
 class _JudgedLayer(GrowingLayer):
     """It packs nothing, and so needs no compiled kernel."""
 
-    extra_bits = 0
+    widths = Widths()
+
+    def review(self, observed: Observed, *, length: int, packed: int, new_tokens: int) -> None:
+        if self.store is not None and observed.query is not None:
+            energies = judging.tail_energies(self.store, observed, range(length))
+            found = Findings(*judging.findings_of(self.store, energies)[0].tolist())
+            self.widths = Widths(extra_bits_for(found.logit_error), is_even(found.top_share))
 
     def _pack(self, store: Store, observed: Observed) -> None:
-        self.extra_bits = extra_bits_for(logit_error(store, observed, length=self.length))
+        return
 
 
-def extra_bits_of(model: Any) -> dict[int, int] | None:
+def hides_queries(config: PreTrainedConfig) -> bool:
+    """Whether a cache never sees this model's queries, so that its layers cannot judge their own widths."""
+    config = config.get_text_config(decoder=True)
+    return hasattr(config, "kv_lora_rank") or config._attn_implementation not in (*_SHOW_THEIR_QUERIES, None)
+
+
+def widths_of(model: Any) -> dict[int, Widths] | None:
     """By layer, or None if the model cannot say. It reads 256 tokens, once for these weights."""
     if all(parameter.is_meta for parameter in model.parameters()):
         return None
-    weights = WeightsRecord.sampled(model).digest()
-    if model not in _known or _known[model][0] != weights:
-        _known[model] = weights, _measured_extra_bits(model)
+    state = _state_of(model)
+    if model not in _known or _known[model][0] != state:
+        _known[model] = state, _measured_widths(model)
     return _known[model][1]
 
 
-def note_extra_bits(model: Any, extra_bits: dict[int, int]) -> None:
-    _known[model] = WeightsRecord.sampled(model).digest(), extra_bits
+def note_widths(model: Any, widths: dict[int, Widths]) -> None:
+    _known[model] = _state_of(model), widths
 
 
-def _measured_extra_bits(model: Any) -> dict[int, int] | None:
-    template = LayerSpec(0, Kind.OTHER, Options.checked(bits=8, window=0), extra_bits=0, backend="torch")
+def _state_of(model: Any) -> str:
+    return f"{WeightsRecord.sampled(model).digest()} {hides_queries(model.config)}"
+
+
+def take_widths(layers: list[Any], widths: dict[int, Widths] | None) -> None:
+    for index, layer_widths in (widths or {}).items():
+        if index < len(layers) and isinstance(layers[index], PackedLayer):
+            layers[index].take_widths(layer_widths)
+
+
+def _measured_widths(model: Any) -> dict[int, Widths] | None:
+    template = LayerSpec(0, Kind.OTHER, Options.checked(bits=8, window=0), widths=Widths(), backend="torch")
+    template = dataclasses.replace(template, needs_plain_tensors=hides_queries(model.config))
     specs = [spec for spec in layer_specs(model.config, template) if spec.kind is Kind.PACKED]
     layers = {spec.index: _JudgedLayer(spec, Codebooks(seed=0), QuietNotices()) for spec in specs}
     try:
-        read_built_in_text(model, layers, passages=2, length=128, purpose="measuring the model's keys")
+        with _judging_in_attention(model, layers) if hides_queries(model.config) else contextlib.nullcontext():
+            read_built_in_text(model, layers, passages=2, length=128, purpose="measuring the model's keys")
     except Exception:  # it needs more than tokens and positions, or is not on its device yet
         return None
-    return {index: layer.extra_bits for index, layer in layers.items()}
+    return {index: layer.widths for index, layer in layers.items()}
+
+
+@contextlib.contextmanager
+def _judging_in_attention(model: Any, layers: dict[int, _JudgedLayer]) -> Iterator[None]:
+    """Judge each layer by what its attention function is given on this thread. A latent is judged by its projection."""
+    name, thread = model.config.get_text_config(decoder=True)._attn_implementation, threading.get_ident()
+    if name not in ALL_ATTENTION_FUNCTIONS:  # eager attention has no entry
+        yield
+        return
+
+    def judged(module: Any, query: Tensor, keys: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread and (layer := layers.get(getattr(module, "layer_idx", -1))) is not None:
+            error = judging.blind_logit_error(query, keys, kwargs.get("scaling") or query.shape[3] ** -0.5)
+            layer.widths = Widths(extra_bits_for(error))
+        return attention(module, query, keys, *args, **kwargs)
+
+    with _hooking_attention:
+        attention, ALL_ATTENTION_FUNCTIONS[name] = ALL_ATTENTION_FUNCTIONS[name], judged
+        try:
+            yield
+        finally:
+            del ALL_ATTENTION_FUNCTIONS[name]
+            if ALL_ATTENTION_FUNCTIONS.get(name) is not attention:  # it was the user's own entry
+                ALL_ATTENTION_FUNCTIONS[name] = attention
 
 
 def read_built_in_text(model: Any, layers: dict[int, Any], *, passages: int, length: int, purpose: str) -> None:

@@ -13,7 +13,7 @@ from ..budget.needs import Demand, Needs
 from ..budget.working import Forward
 from ..spec.cache import CacheSpec
 from .cache import TurboQuantCache
-from .probing import extra_bits_of
+from .probing import hides_queries, widths_of
 
 
 class _Lease:
@@ -21,13 +21,14 @@ class _Lease:
 
 
 class CacheSource:
-    """Widths are decided here, once, so that no call's text shapes another's cache."""
+    """Widths are decided here, from built-in text, so that no call's text shapes another's cache."""
 
     def __init__(self, model: Any, options: dict[str, Any], *, memory: int | Literal["auto"] | None) -> None:
         self.model, self.options, self.memory = model, options, memory
         self.is_fixed = options.get("max_cache_len") is not None
         spec = CacheSpec.of(model.config, **options)
-        self._extra_bits = extra_bits_of(model) if spec.options.may_widen and spec.packed_layers else None
+        self._has_widths = spec.options.may_widen and bool(spec.packed_layers)
+        self._widths = widths_of(model) if self._has_widths else None
         self._spare: collections.deque[TurboQuantCache] = collections.deque(maxlen=1)
         self._budget: tuple[Any, Budget] | None = None
         if memory is not None:
@@ -37,14 +38,20 @@ class CacheSource:
         return vars(self) | {"_spare": collections.deque(maxlen=1), "_budget": None}
 
     def spec(self, **changes: Any) -> CacheSpec:
-        return CacheSpec.of(self.model.config, **self.options, **changes).with_extra_bits(self._extra_bits)
+        spec = CacheSpec.of(self.model.config, **self.options, **changes)
+        return spec.with_widths(self._widths, are_final=self.memory is not None)
+
+    def follow_weights(self) -> None:
+        """Before a call. Layers that cannot widen by themselves get the widths for the model's present weights."""
+        if self._has_widths and (self.memory is not None or hides_queries(self.model.config)):
+            self._widths = widths_of(self.model)
 
     def budget(self) -> Budget:
         """It is made again when the model has been cast, moved or reshaped."""
         model, device_type = self.model, self.model.device.type
         places = {(parameter.dtype, parameter.device) for parameter in model.parameters()}
         autocast = torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type)
-        state = places, autocast, repr(vars(model.config.get_text_config(decoder=True)))
+        state = places, autocast, self._widths, repr(vars(model.config.get_text_config(decoder=True)))
         if (latest := self._budget) is None or latest[0] != state:
             latest = self._budget = state, Budget(model, self.spec)
         return latest[1]
@@ -52,6 +59,7 @@ class CacheSource:
     @torch.compiler.disable
     def cache_for(self, demand: Demand, *, most_bytes: int | None = None) -> TurboQuantCache:
         """For a forward that `generate` did not make. most_bytes: what its call has left of `memory`."""
+        self.follow_weights()
         if self.memory is None:
             return self.cache_of(self.spec())
         memory = self.memory if most_bytes is None else most_bytes
@@ -72,6 +80,7 @@ class CacheSource:
         if owner is None or owner._spec.identity() != spec.identity():
             owner = TurboQuantCache._of(spec, self.model.config)
         owner.reset()
+        owner._awaits_model = False
         lent = copy.copy(owner)
         lent.lease = _Lease()
         weakref.finalize(lent.lease, self._spare.append, owner)

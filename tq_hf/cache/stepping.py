@@ -10,13 +10,13 @@ from transformers.cache_utils import DynamicLayer
 
 from tq_kernels.backend import Backend
 from tq_kernels.calls import Observed
-from tq_kernels.format import KEYS, VALUES, packable
+from tq_kernels.format import KEYS, PAGE, VALUES, packable
 from tq_kernels.store import Store
 
 from ..attention.stand_ins import stand_ins
 from ..attention.step import LayerStep
 from ..notices import Notices
-from ..pages.fit_report import FitReport
+from ..pages.reports import FitReport
 from ..spec.layers import CROP_ROOM, LayerSpec
 from .write_back import Loan
 
@@ -46,6 +46,7 @@ class SteppingLayer(DynamicLayer):
     path = "unused"
     is_due = False  # between an `update` and its `pack`
     is_fitted = False  # whether every row is known to be
+    next_review: float = PAGE  # the length from which `review` has work
     had_gradients = False
     real_tokens: Tensor | None = None  # bool [rows, length], of the forward that is running
     _fit_report: FitReport | None = None
@@ -67,8 +68,12 @@ class SteppingLayer(DynamicLayer):
         """Have a store that these tokens can be appended to, room aside."""
 
     @abstractmethod
-    def widen_if_needed(self, observed: Observed, *, coming: int = 0) -> None:
-        """It acts only if the first page is due, once so many more tokens have come."""
+    def review(self, observed: Observed, *, length: int, packed: int, new_tokens: int) -> None:
+        """Judge the basis and the widths by the tail, before any of it is packed."""
+
+    @abstractmethod
+    def note_fit(self, length: int) -> None:
+        """A row may be about to fit its basis on so many tokens."""
 
     @abstractmethod
     def _append(self, keys: Tensor, values: Tensor, *, is_traced: bool) -> LayerStep: ...
@@ -107,18 +112,20 @@ class SteppingLayer(DynamicLayer):
         return step
 
     def _has_work(self, *, length: int, packed: int) -> bool:
-        """Whether `pack` has tokens to move, or queries to gather for the fit."""
+        """Whether `pack` has tokens to move or to review, or queries to gather for the fit."""
         policy = self.spec.policy
         has_tokens_due = packable(length, policy.window, policy.granule) > packed
-        return has_tokens_due or not (self.is_fitted or self._read_fit_report())
+        return has_tokens_due or length >= self.next_review or not (self.is_fitted or self._read_fit_report())
 
     def pack(self, observed: Observed, *, new_tokens: int = 0) -> Store | None:
         if not self.is_due or self.store is None:
             return None
         self.is_due = False
-        if not torch.compiler.is_compiling() and not self.is_fitted:
-            observed = self._with_known_padding(observed)
-            self.widen_if_needed(observed)
+        if can_wait(self.store.rows.counts):
+            observed, (length, packed) = self._with_known_padding(observed), self.lengths()
+            self.review(observed, length=length, packed=packed, new_tokens=new_tokens)
+            if self.spec.policy.packable(length) > packed and not self._read_fit_report():
+                self.note_fit(length)
         # Layers that share this one's tokens attend to them as they are then held, if they still are.
         sees_released = new_tokens > CROP_ROOM and self.spec.history is not None
         outlasting = self._store_to_outlast_packing(self.store) if sees_released else None

@@ -13,7 +13,6 @@ from tq_kernels.pool import Codebook
 
 from ..cache.layer import PackedLayer
 from ..checks import require_integer
-from ..identity.record import WeightsRecord
 from ..pages.snapshot import Snapshot
 from ..profiles.profile import profile_in
 from ..spec.cache import CacheSpec
@@ -41,21 +40,6 @@ def options_in(file: OpenFile, config: PreTrainedConfig) -> dict[str, Any]:
         require_integer("Its max_cache_len", size, 1, max(1 << 20, 8 * (context_length(config) or 0)))
     profile = profile_in(file, check_model=False) if "profile" in header else None
     return header["options"] | {"skip_layers": header["skip_layers"], "profile": profile}
-
-
-def require_same_weights(file: OpenFile, current: WeightsRecord) -> WeightsRecord:
-    """Returns all that the two records know."""
-    stored = WeightsRecord.from_json(file.header.get("weights", {}))
-    if stored.has_other_adapters_than(current):
-        difference = "other adapters"
-    elif stored.has_weights_of(current) is False:
-        difference = "other weights"
-    else:
-        return current.completed_by(stored)
-    raise ValueError(
-        f"it was made by a model with {difference}, so its keys are not this model's. Fill a new cache with this "
-        "model, or pass check_model=False to open it all the same."
-    )
 
 
 def spec_in(file: OpenFile, fresh: CacheSpec) -> CacheSpec:
@@ -139,6 +123,8 @@ def _restore_packed(file: OpenFile, name: str, entry: dict[str, Any], layer: Pac
     if spec.policy.packable(snapshot.length) > packed or snapshot.length > spec.policy.max_length:
         raise ValueError(f"{name} holds {packed} packed and {recent} recent tokens, which contradicts its options.")
     layer.restore(snapshot)
+    fitted_at = entry.get("fitted_at", snapshot.length if packed else 0)  # an older file does not say
+    layer.fitted_at = require_integer(f"{name}'s fitted_at", fitted_at, 0)
 
 
 def _snapshot(

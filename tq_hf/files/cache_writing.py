@@ -49,7 +49,7 @@ def window_of(layer: Any) -> int | None:
 def write(
     path: FilePath, spec: CacheSpec, layers: list[Any], *, weights: WeightsRecord, metadata: Mapping[str, str]
 ) -> None:
-    layer_header, tensors = layer_fields(spec, layers)
+    layer_header, tensors = layer_fields(spec, list(map(_without_traces, layers)))
     header = {
         "options": spec.options.arguments() | {"max_cache_len": spec.max_cache_len},
         "skip_layers": spec.skipped,
@@ -62,6 +62,20 @@ def write(
     }
     profile_header, profile_tensors = ({}, {}) if spec.profile is None else fields_of(spec.profile)
     FORMAT.write(path, header | profile_header | layer_header, tensors | profile_tensors)
+
+
+def _without_traces(layer: Any) -> Any:
+    """The layer, or a copy of it whose basis was not fitted on tokens that have since been cropped."""
+    if not isinstance(layer, PackedLayer):
+        return layer
+    layer.pack_unseen()
+    layer.take_writes()
+    if layer.fitted_at <= layer.lengths()[0]:
+        return layer
+    layer = copy.copy(layer)
+    layer.unpack_cropped_page()
+    layer.refit_to_what_is_held()
+    return layer
 
 
 def layer_fields(spec: CacheSpec, layers: list[Any]) -> Fields:
@@ -137,6 +151,7 @@ def _packed_fields(layer: PackedLayer, codecs: CodecWriter) -> Fields:
         "oldest": snapshot.oldest,
         "packed": snapshot.packed,
         "recent": snapshot.length - snapshot.packed,
+        "fitted_at": layer.fitted_at,
         "codecs": codecs.numbers(snapshot.codebook),
         "blocks": snapshot.codebook.plan.blocks,
     }

@@ -16,16 +16,17 @@ _PREFIX, _LOCK = ".tq-saving-", "lock"
 def replacing(target: Path) -> Iterator[Path]:
     """A path to write to, which takes the target's place if all goes well."""
     _remove_abandoned(target.parent)
-    with (
-        tempfile.TemporaryDirectory(dir=target.parent, prefix=_PREFIX, ignore_cleanup_errors=True) as folder,
-        FileLock(Path(folder, _LOCK)),
-    ):
-        partial, ordinary = Path(folder, "partial"), Path(folder, "ordinary")
+    with contextlib.ExitStack() as stack:
+        folder = tempfile.TemporaryDirectory(dir=target.parent, prefix=_PREFIX, ignore_cleanup_errors=True)
+        partial, ordinary = Path(stack.enter_context(folder), "partial"), Path(folder.name, "ordinary")
+        with contextlib.suppress(OSError):  # a share may have no locks. Nothing is then taken for abandoned
+            stack.enter_context(FileLock(Path(folder.name, _LOCK)))
         ordinary.touch()  # has the mode that the umask gives; safetensors makes its files private
         yield partial
         with partial.open("rb+") as written:
             os.fsync(written.fileno())
-        shutil.copymode(target if target.is_file() else ordinary, partial)
+        with contextlib.suppress(OSError):  # or no modes
+            shutil.copymode(target if target.is_file() else ordinary, partial)
         partial.replace(target)
 
 

@@ -15,6 +15,12 @@ _ROWS_A_RUN = 32  # summed first, so that each thread reads memory in order. It 
 
 def plain_parts(tensor: Any) -> Iterator[Tensor]:
     """The tensors that hold its contents: itself, or those inside a quantized or distributed one."""
+    if tensor.is_quantized:
+        is_by_channel = tensor.qscheme() != torch.per_tensor_affine
+        yield tensor.int_repr()
+        yield tensor.q_per_channel_scales() if is_by_channel else torch.tensor(tensor.q_scale(), device="cpu")
+        yield tensor.q_per_channel_zero_points() if is_by_channel else torch.tensor(tensor.q_zero_point(), device="cpu")
+        return
     if not hasattr(tensor, "__tensor_flatten__"):
         yield tensor
         return

@@ -9,7 +9,7 @@ from tq_kernels.torch_private import forward_hooks, global_forward_hooks
 
 # Their hooks record outputs, move or shard tensors, or supply a cache.
 _TRUSTED_PACKAGES = ("transformers", "accelerate", "tq_hf")
-_TRUSTED_MODULES = ("torch.distributed.tensor",)
+_TRUSTED_MODULES = ("torch.distributed.tensor", "torch.distributed.device_mesh")
 
 
 def why_hooked(name: str, module: Module) -> str | None:
@@ -29,8 +29,16 @@ def why_globally_hooked() -> str | None:
 
 
 def is_trusted(code: Any) -> bool:
-    home = getattr(_unwrapped(code), "__module__", None) or ""
-    return home.partition(".")[0] in _TRUSTED_PACKAGES or home.startswith(_TRUSTED_MODULES)
+    return is_trusted_home(getattr(_unwrapped(code), "__module__", None))
+
+
+def is_trusted_home(module_name: str | None, *, or_torch: bool = False) -> bool:
+    package = (module_name or "").partition(".")[0]
+    return (
+        package in _TRUSTED_PACKAGES
+        or (or_torch and package == "torch")
+        or (module_name or "").startswith(_TRUSTED_MODULES)
+    )
 
 
 def _is_own_forward(module: Module, forward: Any) -> bool:

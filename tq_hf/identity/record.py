@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
+from tq_kernels.torch_private import saves_its_own_state, tree_leaves
+
 from ..spec.model import config_of
 from .checkpoints import checkpoint_samples
 from .checksums import checksums, is_readable, plain_parts
@@ -30,7 +32,8 @@ class WeightsRecord:
         if not isinstance(model_or_config, Module):
             return cls(checkpoint=checkpoint_samples(config_of(model_or_config)))
         sampled = cls.sampled(model_or_config)
-        tensors = [part for own in _weights_in_use(model_or_config)[0].values() for part in plain_parts(own)]
+        weights = [*_weights_in_use(model_or_config)[0].values(), *_weights_outside_parameters(model_or_config)]
+        tensors = [part for weight in weights for part in plain_parts(weight)]
         if not all(map(is_readable, tensors)):
             return sampled
         layout = _digest(sorted((str(own.dtype), tuple(own.shape)) for own in tensors))
@@ -74,6 +77,19 @@ class WeightsRecord:
         verdicts = {agree(own, current.checkpoint) for own in (self.in_memory, self.checkpoint)} - {None}
         return any(verdicts) if verdicts else None
 
+    def confirmed_by(self, current: "WeightsRecord") -> "WeightsRecord":
+        """All that a cache's record and the model's know. It raises ValueError if they are of different weights."""
+        if self.has_other_adapters_than(current):
+            difference = "other adapters"
+        elif self.has_weights_of(current) is False:
+            difference = "other weights"
+        else:
+            return current.completed_by(self)
+        raise ValueError(
+            f"the cache was made by a model with {difference}, so its keys are not this model's. Fill a new one with "
+            "this model, or pass check_model=False to `load` to use it all the same."
+        )
+
     def has_other_adapters_than(self, current: "WeightsRecord") -> bool:
         return bool(self.adapters and current.adapters) and self.adapters != current.adapters
 
@@ -96,6 +112,12 @@ def _weights_in_use(model: Any) -> tuple[dict[str, Tensor], list[Any]]:
                     own_scale = scale.get(adapter) if isinstance(scale, dict) else scale
                     adapters.append(repr((name.split(".")[-3:], holder, own_scale)))
     return weights, sorted(adapters)
+
+
+def _weights_outside_parameters(model: Any) -> list[Tensor]:
+    """torch's own quantized layers have no parameters."""
+    holders = [module for module in model.modules() if saves_its_own_state(module) and not list(module.parameters())]
+    return [leaf for module in holders for leaf in tree_leaves(module.state_dict()) if isinstance(leaf, Tensor)]
 
 
 def _digest(plain_values: Any) -> str:

@@ -55,12 +55,6 @@ def with_own_pages(store: Store) -> Store:
         return Store(Pool(store.pool.codebook, store.pool.pages.clone()), with_own_counts(store.rows), store.policy)
 
 
-def with_empty_pool(store: Store, codebook: Codebook) -> Store:
-    with plain_tensors(store.device):
-        rows = store.rows._replace(page_table=store.rows.page_table.new_empty((store.row_count, 0)))
-        return Store(Pool.empty(codebook), rows, store.policy)
-
-
 def with_tail(store: Store, tail_slots: int, tail: range) -> Store:
     """A store with a copy of the sinks and of these positions of the tail.
 

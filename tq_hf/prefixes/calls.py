@@ -40,6 +40,7 @@ class PrefixUse:
     owner: bytes
     cache: TurboQuantCache | None = None
     found: Found = dataclasses.field(default_factory=Found)
+    recodings: int = 0  # that the cache had been through when it was last kept
 
 
 class Reuse:
@@ -98,6 +99,9 @@ class Reuse:
         assert use.cache is not None
         if int(use.cache.get_seq_length()) != len(tokens):  # the model has dropped this cache for another
             return
+        recodings = sum(layer.times_recoded for layer in use.cache._packed_layers())
+        if recodings != use.recodings:  # its pages no longer belong with those that are kept
+            use.found, use.recodings = use.found._replace(family=None), recodings
         try:
             use.found = self.kept.keep(tokens, use.owner, use.cache, use.found)
         except ValueError as error:

@@ -24,6 +24,7 @@ from ..spec.adaptive import AdaptiveRecipe, split_points
 from ..spec.kinds import layer_specs
 from ..spec.layers import Kind, LayerSpec
 from ..spec.options import Options
+from ..spec.widths import Widths
 from .allocation import Sensitivity
 
 SCORED = 128  # tokens at the end of a passage, whose predictions count
@@ -86,7 +87,7 @@ def measure_passage(model: Any, tokens: Tensor, generator: torch.Generator) -> M
     specs = layer_specs(model.config, LayerSpec(0, Kind.OTHER, Options.checked(bits=8)))
     packed = [spec for spec in specs if spec.kind is Kind.PACKED]
     for spec in packed:
-        keeping_all = dataclasses.replace(spec, releases=False, extra_bits=0)
+        keeping_all = dataclasses.replace(spec, releases=False, widths=Widths(), has_final_widths=True)
         cache.layers[spec.index] = _Probe(GrowingLayer(keeping_all, codebooks, QuietNotices()))
     with torch.no_grad():
         model(tokens[:, :-SCORED], use_cache=True, logits_to_keep=1, **{CACHE_KEYWORD: cache})

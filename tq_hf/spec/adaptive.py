@@ -1,5 +1,6 @@
 """The default recipe. docs/architecture.md gives the reason for each of its parts."""
 
+import dataclasses
 import functools
 import itertools
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from .tables import curved_segment
 # The prior: channel importances are log-normal with one of these deviations, and a relative error costs four times as
 # much (one bit) in keys as in values. The lower deviation guards models whose channels are alike.
 _KEY_SPREADS, _VALUE_SPREADS = (0.6, 1.2), (0.25,)
+_EVEN_KEY_SPREADS = (0.5,)  # for a layer whose keys are found to be so
 _KEY_WEIGHT = 4.0
 _PLAIN_FROM = 4  # bits. Below that, trellis codes and scales of one byte are worth their time in the inner loop
 _FIT_TOKENS = 4096  # more would slow a long prefill, and teach nothing
@@ -29,6 +31,7 @@ def split_points(dim: int) -> list[int]:
 class AdaptiveRecipe(Recipe):
     window: int = 64
     sinks: int = 4
+    key_spreads: tuple[float, ...] = _KEY_SPREADS
 
     name = "adaptive"
     shares_bits = True
@@ -38,13 +41,17 @@ class AdaptiveRecipe(Recipe):
     def policy(self) -> Policy:
         return Policy(window=self.window, granule=PAGE, stretched=True, fit_tokens=_FIT_TOKENS)
 
+    def for_even_keys(self) -> "AdaptiveRecipe":
+        return dataclasses.replace(self, key_spreads=_EVEN_KEY_SPREADS)
+
     def candidates(self, side: int, dim: int, ceilings: Ceilings) -> list[Candidate]:
         """One or two segments, with the error that the prior expects.
 
         After stretching, a segment's error is its noise times (the sum of its importances)² / channels.
         """
         is_compact = ((ceilings.key_bits or ceilings.bits) + (ceilings.value_bits or ceilings.bits)) / 2 < _PLAIN_FROM
-        spreads, weight = (_KEY_SPREADS, _KEY_WEIGHT) if side == KEYS else (_VALUE_SPREADS, 1.0)
+        key_spreads = _KEY_SPREADS if is_compact else self.key_spreads  # below 4 bits, another split gains nothing
+        spreads, weight = (key_spreads, _KEY_WEIGHT) if side == KEYS else (_VALUE_SPREADS, 1.0)
         segment = functools.partial(curved_segment, trellis=is_compact, scale_bytes=1 if is_compact else 2)
         normal, whole = NormalDist(), [segment(dim, width) for width in WIDTHS]
         candidates = [Candidate(Codec((own,), dim, centred=True), own.noise * weight) for own in whole]

@@ -19,6 +19,7 @@ from .kinds import layer_specs
 from .layers import Kind, LayerSpec
 from .model import model_shape, require_decoder, rotary_settings
 from .options import MAX_TOKENS, Allocation, Options
+from .widths import Widths
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,15 @@ class CacheSpec:
         require_decoder(config)
         text_config = config.get_text_config(decoder=True)
         is_flex = text_config._attn_implementation == "flex_attention"
+        is_latent = hasattr(text_config, "kv_lora_rank")
         template = LayerSpec(
-            0, Kind.OTHER, options, max_length=max_cache_len, backend=backend, needs_plain_tensors=is_flex
+            0,
+            Kind.OTHER,
+            options,
+            max_length=max_cache_len,
+            backend=backend,
+            needs_plain_tensors=is_flex,
+            is_latent=is_latent,
         )
         skipped = _checked_skips(skip_layers, len(DynamicCache(config=config).layers))
         spec = cls(
@@ -75,7 +83,7 @@ class CacheSpec:
                 "sliding window too short to gain.",
                 stacklevel=3,
             )
-        elif (dim := spec.model_shape["head_dim"]) and not hasattr(text_config, "kv_lora_rank"):
+        elif (dim := spec.model_shape["head_dim"]) and not is_latent:
             options.recipe.codecs(options.ceilings, dim, dim)  # a ceiling that cannot be met fails here, and not later
         return spec.with_layers(spec.layers)
 
@@ -87,7 +95,12 @@ class CacheSpec:
         """Plain values that differ between caches which would hold the same tokens differently."""
         allocation = self.options.allocation
         tiers = allocation and [[codec.segments for codec in tier] for tier in allocation.tiers]
-        widths = [layer.extra_bits for layer in self.layers], tiers, allocation and allocation.heads_by_layer
+        # A kept page brings its own split of bits, so that is left out.
+        widths = (
+            [layer.widths and layer.widths.extra_bits for layer in self.layers],
+            tiers,
+            allocation and allocation.heads_by_layer,
+        )
         return [self.options.arguments(), self.skipped, self.max_cache_len, *widths]
 
     def with_layers(self, layers: Iterable[LayerSpec]) -> "CacheSpec":
@@ -112,11 +125,16 @@ class CacheSpec:
         )
         return dataclasses.replace(self, layers=layers, skipped=tuple(range(len(layers))))
 
-    def with_extra_bits(self, by_layer: Mapping[int, int] | None) -> "CacheSpec":
-        """With None, each layer goes on deciding for itself."""
-        if by_layer is None:
-            return self
-        layers = tuple(dataclasses.replace(layer, extra_bits=by_layer.get(layer.index, 0)) for layer in self.layers)
+    def with_widths(self, by_layer: Mapping[int, Widths] | None, *, are_final: bool = False) -> "CacheSpec":
+        """With None, each layer decides for itself."""
+        layers = tuple(
+            dataclasses.replace(
+                layer,
+                widths=None if by_layer is None else by_layer.get(layer.index, Widths()),
+                has_final_widths=are_final,
+            )
+            for layer in self.layers
+        )
         return dataclasses.replace(self, layers=layers)
 
     def with_allocation(self, allocation: Allocation | None) -> "CacheSpec":

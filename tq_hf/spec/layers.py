@@ -1,5 +1,6 @@
 """All that is known of a layer before it holds a token. Growing, fixed and served layers are built from it."""
 
+import dataclasses
 import enum
 import functools
 from dataclasses import dataclass
@@ -8,9 +9,10 @@ from tq_kernels.format import PAGE, page_count
 from tq_kernels.plan import Plan, plan_of
 from tq_kernels.store import Policy
 
+from .adaptive import AdaptiveRecipe
 from .options import Options
 from .shapes import LayerShape
-from .widths import key_bits, widened_codecs
+from .widths import Widths, key_bits, widened_codecs
 
 CROP_ROOM = 64  # tokens that a sliding layer holds behind its window, so that drafts can be taken back
 SHORT_STEP = 16  # tokens that a fixed tail always has room for; a longer step borrows a longer one
@@ -39,7 +41,9 @@ class LayerSpec:
     sliding_size: int | None = None  # attention is shown only so many of the newest tokens
     releases: bool = False  # whether it lets go of the pages behind those
     max_length: int | None = None  # of a fixed layer
-    extra_bits: int | None = None  # for its keys. If None, the layer decides when its first page is due
+    widths: Widths | None = None  # if None, the layer decides from its first page
+    has_final_widths: bool = False  # as within `memory`. Otherwise later tokens may get it more bits
+    is_latent: bool = False
     backend: str = "auto"
     needs_plain_tensors: bool = False  # flex attention compiles itself, and takes no stand-ins
 
@@ -69,11 +73,16 @@ class LayerSpec:
     def plan(self, shape: LayerShape) -> Plan:
         if shape.plan is not None:
             return shape.plan
-        if not self.extra_bits or not self.options.may_widen:
-            return self.options.plan(self.index, shape.heads, shape.key_dim, shape.value_dim)
-        dims = {"key_dim": shape.key_dim, "value_dim": shape.value_dim}
-        codecs = widened_codecs(self.options.recipe, self.options.ceilings, **dims, extra_bits=self.extra_bits)
-        return plan_of(codecs * shape.heads)
+        options, dims = self.options, {"key_dim": shape.key_dim, "value_dim": shape.value_dim}
+        extra_bits, has_even_keys = self.widths if self.widths is not None and options.may_widen else Widths()
+        if extra_bits:
+            codecs = widened_codecs(
+                options.recipe, options.ceilings, **dims, extra_bits=extra_bits, is_latent=self.is_latent
+            )
+            return plan_of(codecs * shape.heads)
+        if has_even_keys and isinstance(options.recipe, AdaptiveRecipe):
+            options = dataclasses.replace(options, recipe=options.recipe.for_even_keys())
+        return options.plan(self.index, shape.heads, **dims)
 
     def is_widened(self, shape: LayerShape) -> bool:
         """Whether its keys have more bits than the options give them."""

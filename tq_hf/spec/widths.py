@@ -1,4 +1,4 @@
-"""More bits for a layer whose keys are too large for those that were asked for.
+"""A layer's widths: more bits if its keys are too large for those asked for, and the split of bits that suits them.
 
 A key's error becomes an error of the logits, in proportion to the sizes of keys and queries. A layer is judged by that
 error at 4 bits, and gets the same extra bits whatever `bits` is.
@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import math
 import statistics
+from typing import NamedTuple
 
 from tq_kernels.format import KEYS, Codec, Scaling
 from tq_kernels.plan import Plan
@@ -18,7 +19,23 @@ from .tables import curved_segment
 
 _MOST_HARMLESS_ERROR = 0.35  # sound layers stay below 0.3
 _WANTED_ERROR = 0.2
+_MOST_LATER_ERROR = 0.5  # that a layer bears once it has its widths, since new ones round its pages a second time
 MOST_EXTRA_BITS = 12
+_MOST_EVEN_SPREAD = 0.65  # of the logarithms of the channels' importances. Above it, the usual split errs less
+
+
+class Widths(NamedTuple):
+    extra_bits: int = 0  # for the keys
+    has_even_keys: bool = False  # whether their channels matter more equally than the recipe's prior assumes
+
+
+def is_even(top_share: float) -> bool:
+    """top_share: of the importance, in the top half of the channels. For log-normal ones it is Φ(their spread)."""
+    return top_share < statistics.NormalDist().cdf(_MOST_EVEN_SPREAD)
+
+
+def still_suffices(extra_bits: int, logit_error: float) -> bool:
+    return extra_bits >= MOST_EXTRA_BITS or logit_error / 2**extra_bits <= _MOST_LATER_ERROR
 
 
 def judged_codec(key_dim: int) -> Codec:
@@ -34,13 +51,17 @@ def extra_bits_for(logit_error: float) -> int:
 
 @functools.cache
 def widened_codecs(
-    recipe: Recipe, ceilings: Ceilings, *, key_dim: int, value_dim: int, extra_bits: int
+    recipe: Recipe, ceilings: Ceilings, *, key_dim: int, value_dim: int, extra_bits: int, is_latent: bool
 ) -> tuple[Codec, Codec]:
-    """Past the widest code, keys get a second one, for what the first has missed."""
+    """Past the widest code, keys get a second one, for what the first has missed.
+
+    is_latent: whether the values are the rotary part of the keys, and so need as many bits
+    """
     keys, values = recipe.codecs(ceilings, key_dim, value_dim)
     key_ceiling = token_bits(keys) / key_dim + extra_bits
     # The sharper attention is, the less the values' errors average out.
-    value_ceiling = ceilings.value_bits or token_bits(values) / value_dim + (1 if extra_bits < 5 else 2)
+    value_extra = extra_bits if is_latent else 1 if extra_bits < 5 else 2
+    value_ceiling = ceilings.value_bits or token_bits(values) / value_dim + value_extra
     keys, values = recipe.codecs(Ceilings(ceilings.bits, key_ceiling, value_ceiling), key_dim, value_dim)
     widest = _one_width(key_dim, max(WIDTHS))
     rest = round(key_ceiling - token_bits(widest) / key_dim)

@@ -124,6 +124,45 @@ class Centres:
         if not self.is_used:
             self.which, self.along = self.which.new_zeros(0), self.along.new_zeros(0)
 
+    def forget_removed(self, pool: Pool, count: int) -> None:
+        """Code anew the vectors of any centre that is the mean of others, which have all been removed."""
+        unfounded = [centre for centre in range(1, len(self.centres)) if self._is_unfounded(pool, centre, count)]
+        if not unfounded:
+            return
+        slots = torch.isin(self.which[:count], self.which.new_tensor(unfounded)).nonzero()[:, 0]
+        fresh = Centres(self.centres.shape[1], self.centres.device)
+        fresh._look_at(pool, 0, self._decoded(pool, slots[:: max(1, len(slots) // _SAMPLE)]))
+        scratch, new_which = Pool.empty(pool.codebook, _SAMPLE // PAGE), len(self.centres) * fresh.is_used
+        fresh.count_at_last_look = count  # so that it takes no further mean
+        self.centres = torch.cat([self.centres, fresh.centres[1:]])
+        for part in slots.split(_SAMPLE):
+            fresh.resize(_SAMPLE)
+            fresh.write(scratch, 0, self._decoded(pool, part))
+            pages.copy(scratch, torch.arange(len(part), device=part.device), pool, part)
+            self.which[part], self.along[part] = new_which, fresh.along[: len(part)] if fresh.is_used else 0
+        self.keep_first(count)
+
+    def _is_unfounded(self, pool: Pool, centre: int, count: int) -> bool:
+        """Whether it lies far from its vectors' mean, with hardly a vector on its side, as half of its own would be."""
+        slots = (self.which[:count] == centre).nonzero()[:, 0]
+        sample = self._decoded(pool, slots[:: max(1, len(slots) // _SAMPLE)])
+        offset = self.centres[centre] - sample.mean(0)
+        variance = float(sample.var(0, correction=0).sum())
+        if float(offset.square().sum()) <= (_LEAST_GAIN + 4 * (1 + _STEP**2 / 12) / min(len(slots), 64)) * variance:
+            return False
+        beyond = 0
+        for first, scores in pages.scores(pool, offset[None], range(count)):
+            self.correct(scores, offset[None], first)
+            beyond += int((scores >= offset @ self.centres[centre]).sum())
+        return beyond < _FEWEST_VECTORS // 8
+
+    def _decoded(self, pool: Pool, slots: Tensor) -> Tensor:
+        """These vectors [slots, dim], as the index holds them."""
+        page_ids, nth = (slots // PAGE).unique(return_inverse=True)
+        coords = torch.cat([pages.coords(pool, ids) for ids in page_ids.split(64)])[nth * PAGE + slots % PAGE]
+        which = self.which[slots].long()
+        return coords @ _rotation(pool) + self.along[slots, None] * self._directions()[which]
+
     def header(self) -> dict[str, Any]:
         return {"count_at_last_look": self.count_at_last_look}
 

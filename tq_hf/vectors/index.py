@@ -173,7 +173,7 @@ class VectorIndex:
                 return 0
             holes, last_ones = gone[:count].nonzero()[:, 0], count + (~gone[count:]).nonzero()[:, 0]
             self._ids[holes] = self._ids[last_ones]
-            pages.move(self._pool, last_ones, holes)
+            pages.copy(self._pool, last_ones, self._pool, holes)
             self._centres.move(last_ones, holes)
             self._ids[count:] = 0
             pages.erase(self._pool, count)
@@ -188,7 +188,8 @@ class VectorIndex:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file. An existing file is replaced only once the new one is complete."""
         options = {name: getattr(self, name) for name in ("dim", "bits", "metric", "variant", "seed")}
-        with self._lock:
+        with self._lock, plain_tensors(self._pool.pages.device):
+            self._centres.forget_removed(self._pool, self._count)
             codecs = CodecWriter()
             codecs.numbers(self._pool.codebook)
             blocks = Pool(self._pool.codebook, self._pool.pages[: page_count(self._count)]).block(0)

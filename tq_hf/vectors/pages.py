@@ -38,20 +38,19 @@ def scores(pool: Pool, queries: Tensor, slots: range) -> Iterator[tuple[int, Ten
         yield first, backend.score(part, folded)[:, first - page * PAGE : slots.stop - page * PAGE]
 
 
-def move(pool: Pool, sources: Tensor, targets: Tensor) -> None:
-    """Copy codes as they are, so that no vector is quantized twice."""
-    codec = pool.codebook.plan.codec(0)
-    for slots in torch.stack([sources, targets]).to(pool.pages.device).split(PAGE, 1) if len(sources) else ():
-        touched, nth = (slots // PAGE).unique(return_inverse=True)
-        (source_page, target_page), (source_slot, target_slot) = nth, slots % PAGE
-        blocks = pool.gather([0], touched)
+def copy(source: Pool, sources: Tensor, target: Pool, targets: Tensor) -> None:
+    """Copy these slots' codes as they are, so that no vector is quantized twice. The pools may be the same."""
+    codec = target.codebook.plan.codec(0)
+    for slots in torch.stack([sources, targets]).to(target.pages.device).split(PAGE, 1) if len(sources) else ():
+        (read, source_page), (written, target_page) = ((side // PAGE).unique(return_inverse=True) for side in slots)
+        source_slot, target_slot = slots % PAGE
+        old, new = source.gather([0], read), target.gather([0], written)
         for index in range(len(codec.segments)):
-            codes = read_codes(blocks.codes, codec, index)
-            codes[0, target_page, target_slot] = codes[0, source_page, source_slot]
-            write_codes(blocks.codes, codec, index, codes)
-        scales = blocks.scales[0]
-        scales[target_page, :, target_slot] = scales[source_page, :, source_slot]
-        pool.scatter([0], touched, blocks)
+            codes = read_codes(new.codes, codec, index)
+            codes[0, target_page, target_slot] = read_codes(old.codes, codec, index)[0, source_page, source_slot]
+            write_codes(new.codes, codec, index, codes)
+        new.scales[0][target_page, :, target_slot] = old.scales[0][source_page, :, source_slot]
+        target.scatter([0], written, new)
 
 
 def erase(pool: Pool, start: int) -> None:

@@ -89,7 +89,7 @@ def _value(text: str) -> Any:
 def prefills_exactly(method: str) -> bool:
     """Whether it is known to attend to a prompt's own tokens as the full cache does."""
     name = Name.parse(method)
-    return name.head in _REGISTRY or _is_baseline(_users_function(name))
+    return name.head in _REGISTRY or method.startswith("tq_eval.ablations:") or _is_baseline(_users_function(name))
 
 
 def make_cache(method: str, config: Any, seed: int = 0) -> Cache:

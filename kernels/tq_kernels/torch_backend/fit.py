@@ -1,14 +1,22 @@
 """A row's channel order and stretch, from what it has seen when it packs its first real token."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..format import ENERGY_FLOOR, KEYS, LEAST_ENERGY, PAGE, VALUES, Codec
-from ..store import Store
+from ..store import Policy, Store
 from ..tensors import chunks
 from .tail import read_tail
+
+
+class Basis(NamedTuple):
+    """Of one side. Both are [..., dim]: its channels by rank, and each rank's stretch."""
+
+    order: Tensor
+    stretch: Tensor
 
 
 def page_means(tokens: Tensor, counted: Tensor, start: int, codecs: Sequence[Codec]) -> Tensor:
@@ -36,32 +44,34 @@ def fit(store: Store, row: int, tail: range, counted: Tensor) -> None:
     query_energy = rows.query_squares[row] / rows.query_counts[row].clamp_min(1)[:, None]
     for side in (KEYS, VALUES):
         energy = _channel_energy(store, row, side, tail[skipped:], counted[skipped:])
-        importance, stretch = energy.nan_to_num(0.0), torch.ones_like(energy)
-        if store.policy.stretched:
-            heeded = query_energy if side == KEYS else torch.ones_like(energy)
-            importance, stretch = _importance_and_stretch(energy, heeded)
-        order = importance.argsort(dim=1, descending=True, stable=True)
-        rows.order[row, :, store.channels(side)] = order.to(torch.int16)
-        rows.stretch[row, :, store.channels(side)] = stretch.gather(1, order)
+        basis = best_basis(energy, query_energy if side == KEYS else torch.ones_like(energy), store.policy)
+        rows.order[row, :, store.channels(side)] = basis.order.to(torch.int16)
+        rows.stretch[row, :, store.channels(side)] = basis.stretch
         if side == KEYS:
-            coded = (energy / stretch.square()).gather(1, order)
-            heeded = (query_energy * stretch.square()).gather(1, order)
             for codec, heads in store.plan.heads_by_codec(KEYS).items():
-                rows.logit_variance[row, heads] = _logit_variance(codec, coded[heads], heeded[heads])
+                rows.logit_variance[row, heads] = error_variance(codec, basis, energy, query_energy)[heads]
 
 
-def _importance_and_stretch(energy: Tensor, heeded: Tensor) -> tuple[Tensor, Tensor]:
-    seen = heeded.sum(1, keepdim=True) > 0  # with no queries seen, stretching keys by their energy alone does harm
-    stretch = torch.where(seen, (_relative(energy) / _relative(heeded)) ** 0.25, 1.0)
-    return _relative(energy) * _relative(heeded), stretch
+def best_basis(energy: Tensor, heeded: Tensor, policy: Policy) -> Basis:
+    """From the energies [..., dim] of a side's channels, and of what multiplies them."""
+    importance, stretch = energy.nan_to_num(0.0), torch.ones_like(energy)
+    if policy.stretched:
+        seen = heeded.sum(-1, keepdim=True) > 0  # with no queries seen, stretching keys by their energy alone does harm
+        energy, heeded = _relative(energy), _relative(heeded)
+        importance, stretch = energy * heeded, torch.where(seen, (energy / heeded) ** 0.25, 1.0)
+    order = importance.argsort(dim=-1, descending=True, stable=True)
+    return Basis(order, stretch.gather(-1, order))
 
 
-def predicted_logit_variance(codec: Codec, key_energy: Tensor, query_energy: Tensor) -> Tensor:
-    """[heads]: what a fit would predict for keys in this codec, from the two energies [heads, dim]."""
-    importance, stretch = _importance_and_stretch(key_energy, query_energy)
-    order = importance.argsort(dim=1, descending=True, stable=True)
-    coded, heeded = (key_energy / stretch.square()).gather(1, order), (query_energy * stretch.square()).gather(1, order)
-    return _logit_variance(codec, coded, heeded)
+def error_variance(codec: Codec, basis: Basis, energy: Tensor, heeded: Tensor) -> Tensor:
+    """[...]: of a product with tokens that have these energies [..., dim], in this basis. For keys that is a logit."""
+    coded = energy.gather(-1, basis.order) / basis.stretch.square()
+    heeded = heeded.gather(-1, basis.order) * basis.stretch.square()
+    variance = torch.zeros_like(coded[..., 0])
+    for index, segment in enumerate(codec.segments):
+        ranks = slice(codec.ranks(index).start, codec.ranks(index).stop)
+        variance += segment.noise * coded[..., ranks].mean(-1) * heeded[..., ranks].sum(-1)
+    return variance
 
 
 def _channel_energy(store: Store, row: int, side: int, span: range, counted: Tensor) -> Tensor:
@@ -81,15 +91,6 @@ def _channel_energy(store: Store, row: int, side: int, span: range, counted: Ten
 
 def _relative(energy: Tensor) -> Tensor:
     """Energy over its mean, with a floor."""
-    relative = (energy / energy.mean(1, keepdim=True)).nan_to_num(1.0, 1.0)
-    median = relative.sort(1).values[:, energy.shape[1] // 2, None]
+    relative = (energy / energy.mean(-1, keepdim=True)).nan_to_num(1.0, 1.0)
+    median = relative.sort(-1).values[..., energy.shape[-1] // 2, None]
     return relative + ENERGY_FLOOR * median + LEAST_ENERGY
-
-
-def _logit_variance(codec: Codec, coded: Tensor, heeded: Tensor) -> Tensor:
-    """From the energies [heads, ranks] of the stretched keys and queries."""
-    variance = torch.zeros_like(coded[:, 0])
-    for index, segment in enumerate(codec.segments):
-        ranks = slice(codec.ranks(index).start, codec.ranks(index).stop)
-        variance += segment.noise * coded[:, ranks].mean(1) * heeded[:, ranks].sum(1)
-    return variance

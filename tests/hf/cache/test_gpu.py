@@ -56,13 +56,13 @@ def test_a_pool_that_sizes_itself_agrees_with_the_torch_back_end(gpu, monkeypatc
 
 
 @pytest.mark.parametrize("max_cache_len", [None, 1000])
-def test_no_step_waits_for_the_device_once_the_widths_are_known(idle_gpu, max_cache_len):
+def test_no_step_waits_for_the_device(idle_gpu, max_cache_len):
     device = idle_gpu.device
     prompt, new = torch.randn(2, 1, 2, 300, 64, device=device), torch.randn(3, 1, 2, 1, 64, device=device)
     feed(filled(*prompt), *new)  # the self-check waits
     cache = TurboQuantCache(llama_config(), max_cache_len=max_cache_len)
-    feed(cache, *prompt[:, :, :, :200])  # and so does choosing the widths, before the first page
+    feed(cache, *prompt[:, :, :, :100])
     with idle_gpu.without_waits():
         for _ in range(300):
             feed(cache, *new)
-    assert cache.describe().rows[0][2:4] == ("triton", 384)
+    assert cache.describe().rows[0][2:4] == ("triton", 256)

@@ -48,6 +48,7 @@ def test_logits_follow_through_tokens_turns_crops_forks_and_files(family, option
     tokens[0, :150] = 0
     cache = TurboQuantCache(model.config, bits=8, max_cache_len=max_cache_len, **options)
     length = 0
+    can_crop = not (options.get("skip_layers") and max_cache_len is None)  # transformers' own would refuse
     with torch.no_grad():
         for layer in model.model.layers if family == "gemma4" else ():  # it does not scale its logits down by √dim
             layer.self_attn.q_norm.weight /= 6
@@ -56,7 +57,7 @@ def test_logits_follow_through_tokens_turns_crops_forks_and_files(family, option
         length += count
         own = logits(model, cache, tokens, length)
         assert relative_error(own, expected[:, length - own.shape[1] : length]) < 0.04
-        if count > 1 and not (options.get("skip_layers") and max_cache_len is None):  # transformers' own would refuse
+        if count > 1 and can_crop:
             removed = rng.randrange(64)
             cache.crop(-removed)
             length -= removed
@@ -66,7 +67,9 @@ def test_logits_follow_through_tokens_turns_crops_forks_and_files(family, option
         if count in (300, 800):
             cache.save(tmp_path / "cache")
             original, cache = cache, copy.deepcopy(TurboQuantCache.load(tmp_path / "cache", model.config))
-            assert torch.equal(cache.layers[0].keys, original.layers[0].keys)
+            # The first crop took tokens that the basis had seen, so the first file has another.
+            difference = relative_error(cache.layers[0].keys, original.layers[0].keys)
+            assert 0 < difference < 0.02 if count == 300 and can_crop else difference == 0
     assert cache.layers[0].keys.shape[2] == WINDOW - 1
     assert WINDOW - 200 < cache.describe().rows[0].packed < WINDOW + 300
 

@@ -1,7 +1,9 @@
 """What a user removes is in no file, and does no harm afterwards."""
 
+import errno
 import os
 import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -77,6 +79,52 @@ def test_an_index_file_does_not_depend_on_what_was_removed(tmp_path, variant, ke
     assert differing(*files) == []
 
 
+@pytest.mark.parametrize("max_cache_len", [None, 1000])
+@pytest.mark.parametrize("cropped", [10, 300])
+def test_a_basis_that_has_seen_cropped_tokens_is_not_saved(tmp_path, cropped, max_cache_len):
+    tokens, cache = torch.randn(1, 2, 700, 64), TurboQuantCache(llama_config(), max_cache_len=max_cache_len)
+    tokens[:, :, -10:, 7] *= 100
+    attend(cache, tokens)
+    cache.crop(-cropped)
+    assert cache.layers[0].store.rows.order[0, 0, 0] == 7
+    first, second = (tensors_of(cache, tmp_path) for _ in range(2))
+    assert {"layers.0.order", "layers.0.stretch"} <= set(differing(first, second))  # so no guess gives the same file
+    assert float(first["layers.0.stretch"].max()) < 1.3
+    loaded = TurboQuantCache.load(tmp_path / "file", llama_config())
+    assert relative_error(loaded.layers[0].keys, cache.layers[0].keys) < 0.15
+    assert differing(second, tensors_of(loaded, tmp_path)) == []
+
+
+@pytest.mark.parametrize("shift", [0.0, 1.0])
+def test_an_index_saves_no_mean_of_vectors_that_are_all_removed(tmp_path, shift):
+    secret, index = torch.randn(64), VectorIndex(64, metric="ip")
+    vectors, queries = torch.randn(1100, 64) + shift * torch.randn(64), torch.randn(9, 64)
+    index.add(torch.randn(2000, 64) + secret)
+    index.add(vectors)
+    assert torch.cosine_similarity(tensors_of(index, tmp_path)["centres.centres"], secret[None]).max() > 0.9
+    index.remove(range(2000))
+    assert torch.cosine_similarity(tensors_of(index, tmp_path)["centres.centres"], secret[None]).max() < 0.4
+    scores, ids = index.search(queries, 1100)
+    assert relative_error(scores, (queries @ vectors.T).gather(1, ids - 2000)) < 0.25
+
+
+def test_saving_codes_no_vector_again_while_its_mean_has_its_vectors(tmp_path):
+    index, queries = VectorIndex(64, metric="ip"), torch.randn(9, 64)
+    for count in (500, 100, 1000, 300):
+        index.add(torch.randn(count, 64) + torch.randn(64))
+    index.remove(range(0, 1900, 2))
+    scores, _ = index.search(queries, 900)
+    index.save(tmp_path / "file")
+    assert torch.equal(index.search(queries, 900)[0], scores)
+
+
+@pytest.mark.parametrize("call", ["os.chmod", "fcntl.flock"])
+def test_a_share_needs_neither_modes_nor_locks(tmp_path, call):
+    with mock.patch(call, side_effect=OSError(errno.ENOLCK, "not here")):
+        VectorIndex(8).save(tmp_path / "index")
+    assert ([path.name for path in tmp_path.iterdir()], VectorIndex.load(tmp_path / "index").dim) == (["index"], 8)
+
+
 def test_a_mean_does_not_give_away_one_of_its_vectors(tmp_path):
     vectors, index = torch.randn(64, 512) + 1, VectorIndex(512, metric="ip")
     index.add(vectors)
@@ -123,6 +171,7 @@ def test_the_next_save_removes_what_a_killed_one_left_and_spares_a_live_one(tmp_
 def test_a_file_has_no_mean_of_a_rejected_draft_and_saving_changes_nothing(tmp_path, max_cache_len):
     cache = TurboQuantCache(llama_config(), window=0, max_cache_len=max_cache_len)
     feed(cache, *torch.randn(2, 1, 2, 256, 64))
+    cache.activate_past_recording()
     cache.crop(-2)
     keys = cache.layers[0].keys
     assert len(tensors_of(cache, tmp_path)["layers.0.pages"]) == 1

@@ -131,12 +131,12 @@ def chat_calls(server):
         ({"type": "function", "function": {"name": "wind"}}, {"wind"}),
     ):
         whole = ChatCompletion.model_validate_json(
-            send(server, "/v1/chat/completions", body | {"tool_choice": choice})[1]
+            send(server, "/v1/chat/completions", body | {"tool_choice": choice, "cache_salt": f"whole {choice}"})[1]
         )
         (call,) = whole.choices[0].message.tool_calls
         assert (call.function.name in names, whole.choices[0].finish_reason) == (True, "tool_calls")
         jsonschema.validate(json.loads(call.function.arguments), FLAG)
-        streamed = body | {"tool_choice": choice, "stream_options": {"include_usage": True}}
+        streamed = body | {"tool_choice": choice, "cache_salt": str(choice), "stream_options": {"include_usage": True}}
         *chunks, done = events(server, "/v1/chat/completions", streamed)
         _, called, ended, counted = map(ChatCompletionChunk.model_validate_json, chunks)
         assert called.choices[0].delta.tool_calls[0].function.model_dump() == call.function.model_dump()

@@ -174,7 +174,7 @@ def test_memory_holds_for_the_cache_that_phi3_makes_later():
     model.register_forward_hook(lambda module, inputs, output: caches.append(output[CACHE_KEYWORD].nbytes))
     with enable(model, memory=400_000):
         model.generate(torch.randint(1, 128, (1, 250)), max_new_tokens=300)
-    assert 200_000 < max(caches) <= 400_000
+    assert 150_000 < max(caches) <= 400_000  # on 5.17 the later cache gets only the new tokens
 
 
 @pytest.mark.parametrize("change", [lambda model: model.float(), lambda model: model.double()])

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...cache.growing import GrowingLayer
-from ...cache.probing import extra_bits_of, read_built_in_text
+from ...cache.probing import read_built_in_text, widths_of
 from ...notices import Notices
 from ...pages.codebooks import Codebooks
 from ...spec.cache import CacheSpec
+from ...spec.widths import Widths
 
 FIELDS = ("order", "stretch", "logit_variance")
 Basis = dict[str, Tensor]  # those fields of one layer's Rows, for one row
@@ -18,13 +19,13 @@ Basis = dict[str, Tensor]  # those fields of one layer's Rows, for one row
 class Calibration(NamedTuple):
     """What a pool must know of its model, by layer. No request then affects another's widths or rounding."""
 
-    extra_bits: dict[int, int]
+    widths: dict[int, Widths]
     basis: dict[int, Basis]  # empty if each row fits its own
 
 
 def calibrate(model: Any, spec: CacheSpec, *, needs_basis: bool) -> Calibration:
-    extra_bits = (extra_bits_of(model) or {}) if spec.options.may_widen else {}
-    return Calibration(extra_bits, fit_basis(model, spec.with_extra_bits(extra_bits)) if needs_basis else {})
+    widths = (widths_of(model) or {}) if spec.options.may_widen else {}
+    return Calibration(widths, fit_basis(model, spec.with_widths(widths, are_final=True)) if needs_basis else {})
 
 
 def fit_basis(model: Any, spec: CacheSpec) -> dict[int, Basis]:

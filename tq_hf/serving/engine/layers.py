@@ -11,7 +11,7 @@ from tq_kernels.tensors import sent_to
 
 from ...attention.stand_ins import stand_ins
 from ...notices import Notices
-from ...pages.fit_report import FitReport
+from ...pages.reports import FitReport
 from ...pages.rows import (
     clear_rows,
     small_state,

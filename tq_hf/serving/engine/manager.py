@@ -178,7 +178,10 @@ class _Manager(ContinuousBatchingManager):
         shares = batching.allow_block_sharing and can_share_prefixes(self.model, self.spec)
         self._state_of_pool = self.epochs.state
         calibration = self.setup.calibration_for(self.spec, self._state_of_pool, needs_basis=shares)
-        layout = Layout(self.spec.with_extra_bits(calibration.extra_bits), shapes, self.model.dtype, shares=shares)
+        widths = calibration.widths
+        if self.setup.folder is not None:  # slabs of one size fill a pool, and a folder's may have the usual split
+            widths = {index: layer._replace(has_even_keys=False) for index, layer in widths.items()}
+        layout = Layout(self.spec.with_widths(widths), shapes, self.model.dtype, shares=shares)
         config = copy.copy(self.model.config.get_text_config())
         config._attn_implementation_internal = "tq_hf"  # for SDPA the engine would build a mask over its whole pool
         if self._is_probing:

@@ -8,12 +8,13 @@ from typing import Any
 
 from huggingface_hub import cached_assets_path
 
-from ...cache.probing import note_extra_bits
+from ...cache.probing import note_widths
 from ...files.container import Format
 from ...identity.state import ModelState, state_of
 from ...profiles.automatic import automatic_profile
 from ...profiles.profile import Profile
 from ...spec.cache import CacheSpec
+from ...spec.widths import Widths
 from ..engine.basis import FIELDS, Calibration, calibrate
 
 _FORMAT = Format("tq-hf calibration", version=1, first_fully_checked=1)
@@ -29,10 +30,10 @@ def kept_profile(model: Any, tokenizer: Any) -> Profile | None:
 
 def with_kept_widths(model: Any, spec: CacheSpec) -> CacheSpec:
     """From now on, the model need not be run to know them."""
-    extra_bits = kept_calibration(model, spec, state_of(model), needs_basis=False).extra_bits
+    widths = kept_calibration(model, spec, state_of(model), needs_basis=False).widths
     if spec.options.may_widen:
-        note_extra_bits(model, extra_bits)
-    return spec.with_extra_bits(extra_bits)
+        note_widths(model, widths)
+    return spec.with_widths(widths)
 
 
 def kept_calibration(model: Any, spec: CacheSpec, state: ModelState, *, needs_basis: bool) -> Calibration:
@@ -46,11 +47,17 @@ def kept_calibration(model: Any, spec: CacheSpec, state: ModelState, *, needs_ba
             index: {field: file.tensors[f"{index}.{field}"].to(model.device, copy=True) for field in FIELDS}
             for index in file.header["layers"]
         }
-        return Calibration(dict(file.header["extra_bits"]), basis)
-    extra_bits, basis = calibration = calibrate(model, spec, needs_basis=needs_basis)
+        even = file.header.get("even_keys", [])
+        return Calibration({index: Widths(bits, index in even) for index, bits in file.header["extra_bits"]}, basis)
+    widths, basis = calibration = calibrate(model, spec, needs_basis=needs_basis)
     tensors = {f"{index}.{field}": tensor for index, own in basis.items() for field, tensor in own.items()}
+    header = {
+        "layers": list(basis),
+        "extra_bits": [(index, layer.extra_bits) for index, layer in widths.items()],
+        "even_keys": [index for index, layer in widths.items() if layer.has_even_keys],
+    }
     with contextlib.suppress(OSError):  # as in a container whose home cannot be written
-        _FORMAT.write(_path(name), {"layers": list(basis), "extra_bits": list(extra_bits.items())}, tensors)
+        _FORMAT.write(_path(name), header, tensors)
     return calibration
 
 

@@ -14,7 +14,7 @@ from transformers.cli.serving.model_manager import ModelLoader
 from transformers.cli.serving.utils import Modality
 
 from ...cache.describe import savings
-from ...enabling import Enabled, enable, require_compressible
+from ...enabling import Enabled, enable, generating_part, require_compressible
 from ...spec.cache import CacheSpec
 from ..engine.servable import can_share_prefixes, why_unbatched
 from .kept import kept_calibration, kept_profile, with_kept_widths
@@ -46,7 +46,9 @@ class CompressingLoader:
         model, processor = self.loader.load_model_and_processor(model_id, **options)
         devices = sorted({str(parameter.device) for parameter in model.parameters()})
         _log.info(f"tq-hf: the model is on {' and '.join(devices)}, in {model.dtype}.")
-        model_manager.GenerateRunner = self._runner_for(model, processor)  # it is looked up once the model has loaded
+        model_manager.GenerateRunner = self._runner_for(
+            generating_part(model), processor
+        )  # it is looked up once the model has loaded
         return model, processor
 
     def _runner_for(self, model: Any, processor: Any) -> Callable[..., Any]:
