@@ -68,13 +68,11 @@ class Call:
         if outer is not None:  # the model drafts for itself, perhaps with a config that hides its later layers
             if outer.spec is None or outer.reader is None:
                 return None
-            self.spec, self.reader = (
-                outer.spec.first_layers(len(stock.layers)),
-                Reader(self.model, outer.reader.setting),
-            )
+            self.spec = outer.spec.first_layers(len(stock.layers))
+            self.reader = Reader(self.model, outer.reader.setting)
             return recording_like(stock, TurboQuantCache._of(self.spec, self.model.config))
         self.source.follow_weights()
-        self.reader = Reader(self.model, self._chunk_setting(generation, inputs, chunk))
+        self.reader = self._reader(generation, inputs, chunk)
         self._allot(generation, inputs, main, kept_room)
         assert self.spec is not None
         cache = recording_like(stock, self.source.cache_of(self.spec))
@@ -84,20 +82,27 @@ class Call:
         self._chunk_the_assistants_prompt()
         return cache
 
-    def _chunk_setting(self, generation: Any, inputs: dict[str, Any], default: ChunkSetting) -> ChunkSetting:
-        """A call's own value wins. transformers keeps one only for a prefill that it, or the user, compiles."""
+    def _reader(self, generation: Any, inputs: dict[str, Any], default: ChunkSetting) -> Reader:
+        """A call's own chunk size wins. If we cannot cut its prompt, that size is left to transformers."""
+        if (
+            self.model.training
+            or _ranks_keep_in_step(self.model, self.arguments)
+            or self._compiles_prefill(generation, inputs)
+        ):
+            return Reader(self.model, None, can_cut=False)
         is_own = generation.prefill_chunk_size is not None or "prefill_chunk_size" in self.arguments
         setting = checked_setting(generation.prefill_chunk_size) if is_own else default
-        if _ranks_keep_in_step(self.model, self.arguments):
-            return None
-        if self.source.is_fixed:
-            fixed = inputs | {CACHE_KEYWORD: TurboQuantCache._of(self.source.spec(), self.model.config)}
-            compiles_chunks = isinstance(generation.prefill_chunk_size, int)
-            compiles_chunks &= self.model._valid_auto_compile_criteria(fixed, generation)
-            if compiles_chunks or is_compiled_by_user(self.model):
-                return None
         generation.prefill_chunk_size = None
-        return setting
+        return Reader(self.model, setting)
+
+    def _compiles_prefill(self, generation: Any, inputs: dict[str, Any]) -> bool:
+        """Such a graph needs the masks that `generate` makes beforehand."""
+        if not self.source.is_fixed:
+            return False
+        if generation.prefill_chunk_size is None or is_compiled_by_user(self.model):
+            return is_compiled_by_user(self.model)
+        fixed = inputs | {CACHE_KEYWORD: TurboQuantCache._of(self.source.spec(), self.model.config)}
+        return bool(self.model._valid_auto_compile_criteria(fixed, generation))
 
     def _allot(self, generation: Any, inputs: dict[str, Any], main: Demand, kept_room: int) -> None:
         if self.source.memory is None:
@@ -112,9 +117,8 @@ class Call:
         if self.source.memory == "auto" and not getattr(generation, "use_mtp", False):  # that needs every token's state
             assert self.reader is not None
             forward = forward._replace(new_tokens=self.reader.longest_chunk(prompt, rows=main.rows))
-        self.spec, self._spare_bytes = self.source.budget().allot(
-            self.source.memory, needs, forward, host_bytes=kept_room
-        )
+        budget = self.source.budget()
+        self.spec, self._spare_bytes = budget.allot(self.source.memory, needs, forward, host_bytes=kept_room)
         self._main, self._awaits_check = needs.caches[0], not main.drafts
 
     def _chunk_the_assistants_prompt(self) -> None:
@@ -160,9 +164,8 @@ class Call:
 
 def _ranks_keep_in_step(model: Any, arguments: dict[str, Any]) -> bool:
     """Under FSDP or ZeRO-3, each forward needs all the ranks, whose prompts would not have as many chunks."""
-    return bool(
-        model._extract_generation_mode_kwargs(None, {}, arguments.get("synced_gpus"), None, None)["synced_gpus"]
-    )
+    options = model._extract_generation_mode_kwargs(None, {}, arguments.get("synced_gpus"), None, None)
+    return bool(options["synced_gpus"])
 
 
 def recording_like(stock: DynamicCache, cache: TurboQuantCache) -> TurboQuantCache:

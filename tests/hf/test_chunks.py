@@ -246,3 +246,13 @@ def test_chunks_lower_the_peak_also_with_padding(max_cache_len):
     mask, stock = (torch.arange(6000) >= 3).long()[None], peak_bytes(model, prompt)
     with enable(model, max_cache_len=max_cache_len):
         assert peak_bytes(model, prompt, attention_mask=mask) < stock / 4
+
+
+def test_a_compiled_forward_on_a_fixed_cache_gets_its_prompt_whole_also_with_prefixes():
+    model = tiny_family("gemma3")
+    _, expected = answer(model, tokens(700))
+    torch._dynamo.reset()
+    model.forward = torch.compile(model.forward, backend="eager", fullgraph=True)
+    with enable(model, bits=8, max_cache_len=800, prefill_chunk_size=100, prefix_cache="10MB"):
+        output = model.generate(tokens(700), max_new_tokens=3, output_logits=True, return_dict_in_generate=True)
+    assert error(output, expected) < 0.03

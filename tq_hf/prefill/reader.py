@@ -26,6 +26,7 @@ class Reader:
 
     model: Any
     setting: ChunkSetting
+    can_cut: bool = True
     need_one_logit: list[Cache] = dataclasses.field(default_factory=list)
     checkpoints: Sequence[int] = ()
     at_checkpoint: Callable[[int], None] = lambda position: None
@@ -38,7 +39,7 @@ class Reader:
 
     def may_cut(self, rows: int, tokens: int) -> bool:
         """A quick test, which most forwards fail."""
-        if tokens == 1 or self.is_reading:
+        if tokens == 1 or self.is_reading or not self.can_cut:
             return False
         return bool(self.checkpoints) or tokens > (self._chunk(rows) or tokens)
 

@@ -14,7 +14,8 @@ from transformers.cli.serving.model_manager import ModelLoader
 from transformers.cli.serving.utils import Modality
 
 from ...cache.describe import savings
-from ...enabling import Enabled, enable, generating_part, require_compressible
+from ...enabled import Enabled
+from ...enabling import enable, generating_part, require_compressible
 from ...spec.cache import CacheSpec
 from ..engine.servable import can_share_prefixes, why_unbatched
 from .kept import kept_calibration, kept_profile, with_kept_widths
