@@ -40,6 +40,11 @@ def test_a_bad_size_is_refused(refusal, model_folder):
     assert "--memory must be a number of bytes" in refusal("fit", "--model", model_folder, "--memory", "lots")
 
 
+def test_the_forecast_with_no_options_is_for_the_default_bits():
+    forecast = Forecast(llama_config(), torch.float32, "cpu")
+    assert forecast.peak_bytes(Way(options={}), 4000) == forecast.peak_bytes(Way(options={"bits": 4}), 4000)
+
+
 @pytest.mark.parametrize("way", [STOCK, STOCK_IN_CHUNKS, Way(options={"bits": 4})], ids=str)
 def test_the_forecast_covers_what_a_prompt_allocates(way):
     model = tiny_model(llama_config(layers=4, intermediate_size=1024, max_position_embeddings=8192))

@@ -46,27 +46,18 @@ def activation_bytes_of_config(config: PreTrainedConfig, dtype: torch.dtype) -> 
 
 
 def working_bytes(
-    config: PreTrainedConfig,
-    spec: CacheSpec,
-    shapes: list[LayerShape],
-    forward: Forward,
-    *,
-    token_bytes: int,
-    is_fused: bool,
+    config: PreTrainedConfig, spec: CacheSpec, shapes: list[LayerShape], forward: Forward, *, token_bytes: int
 ) -> int:
-    """token_bytes: from `activation_bytes`. is_fused: whether a chunk attends to pages without decoding them."""
+    """token_bytes: from `activation_bytes`."""
     text_config = config.get_text_config(decoder=True)
     attention = max(
-        _attention_bytes(text_config, layer, shape, forward, is_fused=is_fused)
-        for layer, shape in zip(spec.layers, shapes, strict=True)
+        _attention_bytes(text_config, layer, shape, forward) for layer, shape in zip(spec.layers, shapes, strict=True)
     )
     logits = _LOGIT_COPIES * text_config.vocab_size * torch.float32.itemsize
     return int(_FRAGMENTATION * forward.rows * (forward.new_tokens * token_bytes + attention + logits))
 
 
-def _attention_bytes(
-    config: PreTrainedConfig, layer: LayerSpec, shape: LayerShape, forward: Forward, *, is_fused: bool
-) -> int:
+def _attention_bytes(config: PreTrainedConfig, layer: LayerSpec, shape: LayerShape, forward: Forward) -> int:
     """What one row needs in one layer, and grows with the context."""
     query_heads = model_shape(config)["num_attention_heads"] or shape.heads
     if not shape.heads:
@@ -78,7 +69,7 @@ def _attention_bytes(
     latent_dims = sum(vars(config).get(name) or 0 for name in ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
     total = pairs * is_masked + row_bytes(layer, shape, forward.tokens)  # a layer is copied when it grows
     if layer.kind is Kind.PACKED:
-        total += 0 if is_fused else dense
+        total += dense  # a chunk decodes the pages, unless a CPU's integer loops take their widths
         if not is_eager and not latent_dims:
             return total
     if latent_dims:  # the history is projected for every head, and its parts are then joined

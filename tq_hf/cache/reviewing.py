@@ -32,6 +32,8 @@ from .stepping import SteppingLayer
 
 # Rounding a token twice doubles its error's variance, so a basis is replaced only if it costs more than that.
 _MOST_MISFIT = 2.5
+# Over thousands of positions, slow rotary channels trade their energy. In ordinary text that gives a misfit of up to 4.
+_LONG_HISTORY, _MOST_LATE_MISFIT = 2048, 6.0
 _SAMPLED_PAGES = 8  # of a history, for a new basis
 _BLUR = 0.1  # of the logarithm of each energy behind a saved basis
 
@@ -91,11 +93,12 @@ class ReviewedLayer(SteppingLayer):
 
     def _act_on(self, findings: list[Findings], energies: Energies, rows: list[int]) -> None:
         assert self.store is not None
-        misfits = [row for row, found in enumerate(findings) if found.misfit > _MOST_MISFIT]
+        most_misfit = _MOST_LATE_MISFIT if self.lengths()[1] >= _LONG_HISTORY else _MOST_MISFIT
+        misfits = [row for row, found in enumerate(findings) if found.misfit > most_misfit]
         state, refitted = self.store.rows, set[int]()
         if misfits:
             energies = self._with_history(Energies(*(tensor[rows] for tensor in energies)))
-            state, refitted = self._refitted(energies, misfits, _MOST_MISFIT)
+            state, refitted = self._refitted(energies, misfits, most_misfit)
         self._recode(self._plan_for(findings, is_recoded=bool(refitted)), state, refitted)
         if not self._is_judged:
             self._is_judged = True

@@ -66,6 +66,13 @@ def test_tokens_in_any_parts_are_held_about_as_well_as_in_one(opening, count, cu
     assert opening != "ordinary" or cache.layers[0].times_recoded == 0
 
 
+@pytest.mark.parametrize(("count", "shrinking", "times"), [(512, 0.03, 1), (2560, 0.03, 0), (2560, 0.001, 1)])
+def test_a_long_history_bears_a_drift_but_not_a_change(count, shrinking, times):
+    tokens = text(count + 512, torch.Generator().manual_seed(0))
+    tokens[..., :count, 8:] *= shrinking  # by 0.03, it gives a misfit of about 4
+    assert read(tokens, [count]).layers[0].times_recoded == times
+
+
 @pytest.mark.parametrize("backend", ["numba", "torch"])
 def test_only_the_row_that_needs_it_is_coded_again(backend):
     tokens = text(LENGTH, torch.Generator().manual_seed(0), rows=2)

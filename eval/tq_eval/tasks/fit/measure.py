@@ -43,7 +43,7 @@ class Forecast:
 
     def spec(self, way: Way) -> CacheSpec:
         with warnings.catch_warnings(action="ignore"):  # the table shows it if nothing is compressed
-            spec = CacheSpec.of(self.config, **way.options or {"bits": 8})
+            spec = CacheSpec.of(self.config, **{"bits": 8} if way.options is None else way.options)
         return spec.uncompressed() if way.options is None else spec
 
     def peak_bytes(self, way: Way, tokens: int) -> int:
@@ -52,7 +52,7 @@ class Forecast:
             switch = stable_rotary_length(self.config)  # a first chunk must reach past it
             new_tokens = self.chunk if tokens <= switch else min(tokens, int(switch) + self.chunk)
         forward = Forward(rows=1, new_tokens=new_tokens, tokens=tokens)
-        work = working_bytes(self.config, spec, self.shapes, forward, token_bytes=self.token_bytes, is_fused=is_on_cpu)
+        work = working_bytes(self.config, spec, self.shapes, forward, token_bytes=self.token_bytes)
         held = cache_bytes(spec.layers, self.shapes, tokens=tokens, rows=1, at_peak=True)
         runtime = _RUNTIME_BYTES[self.device_type] + _NUMBA_BYTES * (is_on_cpu and way.options is not None)
         return int(runtime + self.weight_bytes + held + work)
