@@ -34,7 +34,7 @@ from .describe import Summary, cached_values, savings, summarize
 from .fixed import FixedLayer
 from .growing import GrowingLayer
 from .layer import PackedLayer
-from .probing import hides_queries, take_widths, widths_of
+from .probing import hides_queries, opens_repetitively, take_widths, widths_of
 from .running_model import running_argument, running_model
 from .stepping import can_wait
 
@@ -159,9 +159,15 @@ class TurboQuantCache(DynamicCache):
                 self._weights = self._weights.confirmed_by(weights)
             elif (weights.in_memory, weights.adapters) != (self._weights.in_memory, self._weights.adapters):
                 self._weights = weights
-            if hides_queries(model.config) and self._spec.options.may_widen and not int(self.get_seq_length()):
+            if self._spec.options.may_widen and self._cannot_judge_widths(model) and not int(self.get_seq_length()):
                 take_widths(self.layers, widths_of(model))
         self._awaits_model = False
+
+    def _cannot_judge_widths(self, model: Any) -> bool:
+        if hides_queries(model.config):
+            return True
+        is_undecided = any(layer.spec.widths is None for layer in self._packed_layers())
+        return is_undecided and opens_repetitively(running_argument("input_ids"))
 
     def _note_padding(self) -> None:
         """For layers that never see their attention call, such as latent ones. A fitted row is past its padding."""

@@ -13,6 +13,7 @@ from transformers import AutoTokenizer, DynamicCache, PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from tq_kernels.calls import Observed
+from tq_kernels.format import PAGE
 from tq_kernels.progress import reporting
 from tq_kernels.store import Store
 
@@ -32,6 +33,7 @@ from ..spec.options import Options
 from ..spec.widths import Widths, extra_bits_for, is_even
 from .growing import GrowingLayer
 from .layer import PackedLayer
+from .stepping import can_wait
 
 _FEWEST_DISTINCT_TOKENS = 32  # with fewer, the tokenizer does not know the text's words
 _known: weakref.WeakKeyDictionary[Any, tuple[str, dict[int, Widths] | None]] = weakref.WeakKeyDictionary()
@@ -58,6 +60,13 @@ def hides_queries(config: PreTrainedConfig) -> bool:
     """Whether a cache never sees this model's queries, so that its layers cannot judge their own widths."""
     config = config.get_text_config(decoder=True)
     return hasattr(config, "kv_lora_rank") or config._attn_implementation not in (*_SHOW_THEIR_QUERIES, None)
+
+
+def opens_repetitively(input_ids: Any) -> bool:
+    """Such a first step does not show how large keys can be, and more bits later would not undo its rounding."""
+    if not isinstance(input_ids, Tensor) or input_ids.dim() != 2 or input_ids.shape[1] < PAGE:
+        return False
+    return not input_ids.is_meta and can_wait(input_ids) and input_ids.unique().numel() < PAGE // 8
 
 
 def widths_of(model: Any) -> dict[int, Widths] | None:

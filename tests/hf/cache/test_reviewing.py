@@ -165,6 +165,15 @@ def test_weights_that_are_loaded_after_enable_get_their_bits(options):
     assert key_bits(cache.layers[0].store.plan) > key_bits(cache.layers[1].store.plan) + 3
 
 
+@torch.no_grad()
+def test_a_first_page_of_one_token_is_packed_with_the_models_widths():
+    model = with_large_keys(tiny_model())
+    model.model.embed_tokens.weight[5] = 0  # its keys show nothing
+    cache = TurboQuantCache(model.config)
+    model(torch.full((1, 256), 5), **using(cache))
+    assert key_bits(cache.layers[0].store.plan) > key_bits(cache.layers[1].store.plan) + 3
+
+
 def hidden_attention(module, query, keys, values, mask, scaling, **options):
     """As flash attention is, it is opaque to the cache."""
     causal = torch.ones(query.shape[2], keys.shape[2], dtype=torch.bool).tril(keys.shape[2] - query.shape[2])
