@@ -84,7 +84,8 @@ class Budget:
         held = needs.foreign_bytes + sum(self.held_bytes(spec, demand, room.layers) for demand in needs.caches)
         if room.device is None:
             return held
-        work = working_bytes(self.model.config, spec, self.shapes, forward, token_bytes=self._token_bytes)
+        is_on_cpu, config = room.device.type == "cpu", self.model.config
+        work = working_bytes(config, spec, self.shapes, forward, token_bytes=self._token_bytes, is_on_cpu=is_on_cpu)
         return held + needs.output_bytes + work
 
     def held_bytes(self, spec: CacheSpec, demand: Demand, indices: Sequence[int] | None = None) -> int:

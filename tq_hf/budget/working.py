@@ -6,6 +6,7 @@ import torch
 from transformers import DynamicCache, PreTrainedConfig
 
 from tq_kernels.allocations import Allocations
+from tq_kernels.selection import select_backend
 
 from ..spec.cache import CacheSpec
 from ..spec.layers import Kind, LayerSpec
@@ -46,18 +47,27 @@ def activation_bytes_of_config(config: PreTrainedConfig, dtype: torch.dtype) -> 
 
 
 def working_bytes(
-    config: PreTrainedConfig, spec: CacheSpec, shapes: list[LayerShape], forward: Forward, *, token_bytes: int
+    config: PreTrainedConfig,
+    spec: CacheSpec,
+    shapes: list[LayerShape],
+    forward: Forward,
+    *,
+    token_bytes: int,
+    is_on_cpu: bool,
 ) -> int:
     """token_bytes: from `activation_bytes`."""
     text_config = config.get_text_config(decoder=True)
     attention = max(
-        _attention_bytes(text_config, layer, shape, forward) for layer, shape in zip(spec.layers, shapes, strict=True)
+        _attention_bytes(text_config, layer, shape, forward, is_on_cpu=is_on_cpu)
+        for layer, shape in zip(spec.layers, shapes, strict=True)
     )
     logits = _LOGIT_COPIES * text_config.vocab_size * torch.float32.itemsize
     return int(_FRAGMENTATION * forward.rows * (forward.new_tokens * token_bytes + attention + logits))
 
 
-def _attention_bytes(config: PreTrainedConfig, layer: LayerSpec, shape: LayerShape, forward: Forward) -> int:
+def _attention_bytes(
+    config: PreTrainedConfig, layer: LayerSpec, shape: LayerShape, forward: Forward, *, is_on_cpu: bool
+) -> int:
     """What one row needs in one layer, and grows with the context."""
     query_heads = model_shape(config)["num_attention_heads"] or shape.heads
     if not shape.heads:
@@ -69,7 +79,7 @@ def _attention_bytes(config: PreTrainedConfig, layer: LayerSpec, shape: LayerSha
     latent_dims = sum(vars(config).get(name) or 0 for name in ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
     total = pairs * is_masked + row_bytes(layer, shape, forward.tokens)  # a layer is copied when it grows
     if layer.kind is Kind.PACKED:
-        total += dense  # a chunk decodes the pages, unless a CPU's integer loops take their widths
+        total += 0 if is_on_cpu and forward.new_tokens <= _most_fused_on_cpu(layer, shape) else dense
         if not is_eager and not latent_dims:
             return total
     if latent_dims:  # the history is projected for every head, and its parts are then joined
@@ -79,3 +89,8 @@ def _attention_bytes(config: PreTrainedConfig, layer: LayerSpec, shape: LayerSha
     if is_eager:  # its logits, its weights in float32, and those in the model's dtype
         total += 3 * pairs * query_heads * torch.float32.itemsize
     return total + pairs * is_masked * shape.itemsize  # an additive mask
+
+
+def _most_fused_on_cpu(layer: LayerSpec, shape: LayerShape) -> int:
+    """A chunk of more tokens decodes the pages. It depends on their widths."""
+    return select_backend(layer.backend, torch.device("cpu")).most_fused_tokens(layer.plan(shape))

@@ -52,7 +52,7 @@ class Forecast:
             switch = stable_rotary_length(self.config)  # a first chunk must reach past it
             new_tokens = self.chunk if tokens <= switch else min(tokens, int(switch) + self.chunk)
         forward = Forward(rows=1, new_tokens=new_tokens, tokens=tokens)
-        work = working_bytes(self.config, spec, self.shapes, forward, token_bytes=self.token_bytes)
+        work = working_bytes(self.config, spec, self.shapes, forward, token_bytes=self.token_bytes, is_on_cpu=is_on_cpu)
         held = cache_bytes(spec.layers, self.shapes, tokens=tokens, rows=1, at_peak=True)
         runtime = _RUNTIME_BYTES[self.device_type] + _NUMBA_BYTES * (is_on_cpu and way.options is not None)
         return int(runtime + self.weight_bytes + held + work)
