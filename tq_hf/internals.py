@@ -11,8 +11,10 @@ from tq_kernels.torch_backend.codes import nearest
 
 from .attention.call import AttentionCall
 from .attention.stand_ins import StandIn, Step, stand_ins
+from .budget.free import free_bytes
 from .budget.working import Forward, activation_bytes_of_config, working_bytes
-from .cache.describe import cached_values
+from .cache.cache import spec_of
+from .cache.probing import widths_of
 from .checks import MAX_DIM, require_size
 from .compat import CACHE_KEYWORD, SUPPORTS_BATCHING, cropped_length
 from .files.replacing import replacing
@@ -29,7 +31,7 @@ from .spec.cache import CacheSpec
 from .spec.kinds import whole_history_layers
 from .spec.model import context_length, stable_rotary_length
 from .spec.recipe import Ceilings
-from .spec.shapes import parameter_count, shapes_of_model
+from .spec.shapes import LayerShape, meta_model, read_zeros, shape_of_exact, shapes_of_model
 from .spec.sizes import cache_bytes
 from .spec.tables import curved_segment, haar_rotation
 
@@ -37,7 +39,6 @@ __all__ = [  # noqa: RUF022 (grouped by use)
     # Running a model against any cache, and counting bytes.
     "CACHE_KEYWORD",
     "SUPPORTS_BATCHING",
-    "cached_values",
     "held_bytes",
     "tensors",
     "without_cudnn",
@@ -50,11 +51,18 @@ __all__ = [  # noqa: RUF022 (grouped by use)
     "automatic_chunk",
     "cache_bytes",
     "context_length",
-    "parameter_count",
+    "meta_model",
     "require_size",
     "shapes_of_model",
     "stable_rotary_length",
     "working_bytes",
+    # Sizing methods for a prompt.
+    "LayerShape",
+    "free_bytes",
+    "read_zeros",
+    "shape_of_exact",
+    "spec_of",
+    "widths_of",
     # Resuming a run.
     "file_digest",
     "folder_digest",

@@ -211,7 +211,9 @@ def test_our_bits_on_a_16_bit_scale_are_those_of_a_16_bit_model():
 
 def test_a_shared_prefill_changes_no_methods_logits():
     model, tokens = tiny_model(), torch.randint(128, (2, 401))
-    for method, shared, logits in prefilled(model, METHODS, 0, tokens[:, :400]):
+    readings, all_logits = next(prefilled(model, METHODS, 0, tokens[:, :400]))
+    for method, shared in readings.items():
+        logits = all_logits[method]
         own = make_cache(method, model.config)
         assert relative_error(logits, next_logits(model, tokens[:, :400], own)) < 1e-5
         after = [next_logits(model, tokens[:, 400:], cache) for cache in (shared.cache, own)]

@@ -5,6 +5,7 @@ import re
 import pytest
 import transformers
 
+from helpers import ROOT
 from tq_eval.inputs import downloads
 from tq_eval.running.models import Model
 
@@ -41,11 +42,30 @@ def test_the_built_in_sizes_are_those_of_the_real_config(dry_run, data):
     assert from_its_config.partition("\n")[2] == dry_run().partition("\n")[2]
 
 
-def test_only_long_prompts_are_prefilled_for_each_method(dry_run):
-    grid = ("--lengths", "1000,50000", "--depths", 50, "--tasks", "trec", "--limit", 1)
-    text = dry_run(*grid, "--methods", "kivi:2,kivi:4")
-    assert figures(text, "to prefill:") == [1000 + 3 * 50_000 + 2500 * 1.4]
-    assert figures(text, "to generate:") == [3 * (30 + 30 + 64)]
+def test_a_prompt_is_read_again_only_if_its_methods_do_not_fit_together(dry_run):
+    def prefilled(length, methods):
+        text = dry_run("--lengths", length, "--depths", 50, "--tasks", "trec", "--limit", 1, "--methods", methods)
+        assert figures(text, "to generate:") == [(2 + methods.count(",")) * (30 + 64)]
+        return figures(text, "to prefill:")[0] - 2500 * 1.4
+
+    as_large_as_full = "snapkv:1,pyramidkv:1,streaming:1"
+    assert prefilled(50_000, as_large_as_full) == 50_000
+    assert prefilled(120_000, as_large_as_full) == 2 * 120_000
+    assert prefilled(120_000, "kivi:2,kivi:4") == 120_000
+
+
+def test_it_counts_the_gain_of_decoding_together_and_the_share_that_some_hours_allow(dry_run):
+    text = dry_run("--hours", 4)
+    (least, most, *_), (least_alone, most_alone) = figures(text, "time:"), figures(text, "one by one:")
+    assert 2 * least < least_alone < 14 * least
+    assert 2 * most < most_alone < 14 * most
+    assert figures(text, "in the time:") == pytest.approx([400 / most, min(100, 400 / least)], abs=1)
+
+
+def test_the_manual_gives_the_dry_runs_figures(dry_run):
+    text, manual = dry_run(), " ".join((ROOT / "docs" / "evaluation.md").read_text().split())
+    assert f"{figures(text, 'peak memory:')[0]} GB" in manual
+    assert "{} to {} hours".format(*figures(text, "time:")) in manual
 
 
 def test_a_users_own_records_are_counted(dry_run, refusal, longbench_folder):

@@ -52,7 +52,7 @@ def test_one_method_gets_queries_options_exact_ends_the_seed_and_the_shared_pref
     model, tokens, forwards = tiny_model(), torch.randint(128, (2, 200)), []
     model.register_forward_hook(lambda *arguments: forwards.append(1))
     methods = ["full", "own_caches:Noisy:bits=2:sinks=4:window=16"]
-    (_, full, _), (_, noisy, _) = prefilled(model, methods, 7, tokens)
+    full, noisy = next(prefilled(model, methods, 7, tokens)).readings.values()
     assert (len(forwards), noisy.cache.seed) == (1, 7)
     assert noisy.bits() == (20 * 16 + 180 * 2) / 200
     token = torch.randn(2, 2, 1, 64)

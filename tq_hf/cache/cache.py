@@ -338,4 +338,8 @@ class TurboQuantCache(DynamicCache):
         return cache
 
 
+def spec_of(cache: TurboQuantCache) -> CacheSpec:
+    return cache._spec
+
+
 send_by_value(TurboQuantCache)

@@ -68,8 +68,8 @@ def shapes_of_model(config: PreTrainedConfig, dtype: torch.dtype | None = None) 
     return list(map(shape_of_exact, cache.layers))
 
 
-def parameter_count(config: PreTrainedConfig) -> int:
-    """Of the class that the config names. A GGUF file's config names none, and remote code's is not transformers'."""
+def meta_model(config: PreTrainedConfig) -> Any:
+    """The whole model that the config names, with no weights. A GGUF file's config, or remote code's, names none."""
     named = getattr(transformers, config.architectures[0], None) if config.architectures else None
     with torch.device("meta"):
-        return int((named or AutoModelForCausalLM.from_config)(copy.deepcopy(config)).num_parameters())
+        return (named or AutoModelForCausalLM.from_config)(copy.deepcopy(config))

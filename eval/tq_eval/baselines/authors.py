@@ -10,7 +10,7 @@ from tq_hf import TurboQuantCache
 from .base import BaselineCache
 from .layer import BaselineLayer
 
-_BUFFER = 128
+EXACT_BELOW = 128
 
 
 class AuthorsCache(BaselineCache):
@@ -21,10 +21,10 @@ class AuthorsCache(BaselineCache):
     def __init__(self, config: PreTrainedConfig, bits: float, **options: Any) -> None:
         super().__init__(config, **options)
         layers = TurboQuantCache(config, bits=bits, recipe="paper", seed=self.seed).layers
-        self.prompts = [own for own, layer in zip(layers, self.layers, strict=True) if isinstance(layer, BaselineLayer)]
+        self.prompts = [layers[index] for index, layer in enumerate(self.layers) if isinstance(layer, BaselineLayer)]
 
     def compress(self, layer: BaselineLayer, keys: Tensor, values: Tensor, queries: Any) -> tuple[Tensor, Tensor]:
-        count = keys.shape[2] // _BUFFER * _BUFFER
+        count = keys.shape[2] // EXACT_BELOW * EXACT_BELOW
         if layer.new_tokens == 1 or not count:
             return keys, values
         self.prompts[layer.index].update(keys[:, :, :count], values[:, :, :count])

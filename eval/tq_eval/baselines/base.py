@@ -1,5 +1,6 @@
 """The base class of the baselines, and of a researcher's own method."""
 
+import copy
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from transformers import DynamicCache, PreTrainedConfig
 
 from tq_hf.internals import AttentionCall, stand_ins, whole_history_layers
 
+from .decoded import Decoded
 from .layer import BaselineLayer
 
 SIDES = ("keys", "values")
@@ -23,6 +25,7 @@ class BaselineCache(DynamicCache):
     """
 
     uses_queries = True  # a method that does not also runs under attention other than SDPA
+    keeps_decoded = False  # tq-eval sets it for its own methods where it has the memory
 
     def __init__(
         self, config: PreTrainedConfig, *, sinks: int = 0, window: int = 0, seed: int = 0, **options: Any
@@ -66,31 +69,53 @@ class BaselineCache(DynamicCache):
         if not isinstance(layer, BaselineLayer):
             return super().update(key_states, value_states, layer_idx, *args, **kwargs)
         layer.append(key_states, value_states)
-        keys, values = (self._attended(layer, side) for side in SIDES)
+        keys, values = self._attended(layer)
         if self.uses_queries:
             return stand_ins(_Step(self, layer, keys, values), keys, values, layer.seen, keys.dtype)
         self._run_method(layer, queries=None)
         return keys, values
 
-    def _attended(self, layer: BaselineLayer, side: str) -> Tensor:
-        exact, decoded = getattr(layer, side), self.decode(layer, side)
-        if decoded is None:
-            return exact
-        return torch.cat([exact[:, :, : self.sinks], decoded.to(exact.dtype), exact[:, :, self.sinks :]], 2)
+    def _attended(self, layer: BaselineLayer) -> list[Tensor]:
+        if self.keeps_decoded and layer.new_tokens == 1 and layer.seen > self.sinks:
+            self._decode_what_is_new(layer)
+            return [layer.decoded[side].followed_by(getattr(layer, side)[:, :, self.sinks :]) for side in SIDES]
+        layer.decoded, layer.undecoded = {}, {}
+        attended = []
+        for side in SIDES:
+            exact, decoded = getattr(layer, side), self.decode(layer, side)
+            if decoded is not None:
+                exact = torch.cat([exact[:, :, : self.sinks], decoded.to(exact.dtype), exact[:, :, self.sinks :]], 2)
+            attended.append(exact)
+        return attended
+
+    def _decode_what_is_new(self, layer: BaselineLayer) -> None:
+        if not layer.decoded:
+            layer.decoded, new = (
+                {side: Decoded(getattr(layer, side)[:, :, : self.sinks].clone()) for side in SIDES},
+                layer,
+            )
+        elif layer.undecoded:
+            new = copy.copy(layer)
+            new.packed, layer.undecoded = layer.undecoded, {}
+        else:
+            return
+        for side in SIDES:
+            if (tokens := self.decode(new, side)) is not None:
+                layer.decoded[side].extend(tokens)
 
     def _run_method(self, layer: BaselineLayer, queries: Tensor | None) -> bool:
         """Returns whether it has dropped tokens."""
         exact = layer.keys, layer.values
-        spans = [slice(self.sinks, max(self.sinks, own.shape[2] - self.window)) for own in exact]
-        shown = [own[:, :, span] for own, span in zip(exact, spans, strict=True)]
-        if not any(own.shape[2] for own in shown):
+        spans = [slice(self.sinks, max(self.sinks, tokens.shape[2] - self.window)) for tokens in exact]
+        shown = [tokens[:, :, span] for tokens, span in zip(exact, spans, strict=True)]
+        if not any(tokens.shape[2] for tokens in shown):
             return False
         *kept, nbytes = _checked(self.compress(layer, shown[0], shown[1], queries), shown, type(self).__name__)
         has_dropped = kept[0].shape[2] < shown[0].shape[2]
         if nbytes is not None:
-            layer.store(**{side: own.clone() for side, own in zip(SIDES, kept, strict=True)})
+            layer.store(**{side: tokens.clone() for side, tokens in zip(SIDES, kept, strict=True)})
             layer.declared_row_bytes += float(nbytes) / len(layer.keys)
-            kept = [own[:, :, :0] for own in shown]
+            kept = [tokens[:, :, :0] for tokens in shown]
         for side, whole, span, before, after in zip(SIDES, exact, spans, shown, kept, strict=True):
             if after is not before:
                 setattr(layer, side, torch.cat([whole[:, :, : span.start], after, whole[:, :, span.stop :]], 2))

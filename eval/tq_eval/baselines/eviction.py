@@ -34,6 +34,10 @@ class SnapKVCache(BaselineCache):
         """Positions kept besides the last 32."""
         return max(0, int(layer.seen * self.keep) - WINDOW)
 
+    def cost_in_tokens(self, layer: BaselineLayer, shown: int, value_dim: int) -> float:
+        """How many of so many tokens it keeps."""
+        return min(shown, self.budget(layer) + WINDOW)
+
     def compress(self, layer: BaselineLayer, keys: Tensor, values: Tensor, queries: Any) -> tuple[Tensor, Tensor]:
         if queries is None:
             raise NotImplementedError(NEEDS_SDPA)
@@ -71,6 +75,10 @@ class StreamingCache(BaselineCache):
         super().__init__(config, sinks=sinks, **options)
         self.keep = keep
 
+    def cost_in_tokens(self, layer: BaselineLayer, shown: int, value_dim: int) -> int:
+        """How many of so many tokens it keeps."""
+        return min(shown, max(1, int(self.keep if self.keep > 1 else self.keep * layer.seen) - self.sinks))
+
     def compress(self, layer: BaselineLayer, keys: Tensor, values: Tensor, queries: Any) -> tuple[Tensor, Tensor]:
-        newest = max(1, int(self.keep if self.keep > 1 else self.keep * layer.seen) - self.sinks)
+        newest = self.cost_in_tokens(layer, keys.shape[2], values.shape[3])
         return keys[:, :, -newest:], values[:, :, -newest:]

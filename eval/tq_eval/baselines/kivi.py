@@ -41,6 +41,12 @@ class KIVICache(BaselineCache):
             values = values[:, :, value_count:]
         return keys, values
 
+    def cost_in_tokens(self, layer: BaselineLayer, shown: int, value_dim: int) -> float:
+        """How many exact tokens take the bytes that it keeps of so many."""
+        keys, values = shown // self.residual * self.residual, max(0, shown - self.residual)
+        key_bits, value_bits = self.bits + 32 / GROUP, self.bits + 32 / math.gcd(GROUP, value_dim)
+        return shown - (keys * (1 - key_bits / 16) + values * (1 - value_bits / 16)) / 2
+
     def _quantize(self, layer: BaselineLayer, side: str, groups: Tensor, axis: int) -> None:
         half = torch.bfloat16 if groups.dtype == torch.bfloat16 else torch.float16
         groups, top = groups.detach().float(), (1 << self.bits) - 1

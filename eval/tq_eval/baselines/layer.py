@@ -9,6 +9,8 @@ from transformers.cache_utils import DynamicLayer
 
 from tq_hf.internals import cropped_length
 
+from .decoded import Decoded
+
 
 class BaselineLayer(DynamicLayer):
     """`keys` and `values` are the exact tokens, and `packed` the rest. Every tensor is [batch, heads, tokens, ...].
@@ -36,6 +38,8 @@ class BaselineLayer(DynamicLayer):
         self.scale = 1.0
         self.packed: dict[str, Tensor] = {}
         self.declared_row_bytes = 0.0  # what packed["keys"] and packed["values"] stand for
+        self.decoded: dict[str, Decoded] = {}  # by side, while decoding with `keeps_decoded`
+        self.undecoded: dict[str, Tensor] = {}  # the part of `packed` that `decoded` lacks
 
     def append(self, keys: Tensor, values: Tensor) -> None:
         self.new_tokens = keys.shape[2]
@@ -47,6 +51,8 @@ class BaselineLayer(DynamicLayer):
         """Add tokens to these fields of `packed`."""
         for name, tensor in tensors.items():
             self.packed[name] = torch.cat([self.packed[name], tensor], 2) if name in self.packed else tensor
+        if self.decoded:
+            self.undecoded |= {name: tensor.clone() for name, tensor in tensors.items()}
 
     def get_seq_length(self) -> int:
         return self.seen
@@ -59,6 +65,7 @@ class BaselineLayer(DynamicLayer):
         if self.seen:
             self.keys, self.values = change(self.keys), change(self.values)
             self.packed = {name: change(tensor) for name, tensor in self.packed.items()}
+            self.decoded, self.undecoded = {}, {}
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self._map(lambda tensor: tensor[beam_idx.to(tensor.device)])

@@ -8,7 +8,7 @@ from typing import Any
 
 from .paper import SMALL_MODEL
 
-_METHODS = ["turboquant:4", "turboquant:2.5", "kivi:4:sinks=4", "kivi:2:sinks=4"]
+METHODS = ["turboquant:4", "turboquant:2.5", "kivi:4:sinks=4", "kivi:2:sinks=4"]
 
 
 def number(kind: type, lowest: float, highest: float = math.inf) -> Callable[[str], Any]:
@@ -60,15 +60,25 @@ def add_model(parser: Any, model: str | None = SMALL_MODEL) -> None:
     parser.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
 
 
-def add_model_run(parser: Any, model: str | None = SMALL_MODEL, methods: list[str] | None = _METHODS) -> None:
+def add_model_run(parser: Any, model: str | None = SMALL_MODEL, methods: str = ",".join(METHODS)) -> None:
     add_model(parser, model)
     about = (
         "turboquant:BITS, paper:BITS, paper-prod:BITS, paper-script:BITS, kivi:2 or 4, polarquant, quanto:2 or 4, fp8, "
         "q8_0, q4_0, snapkv:KEEP, pyramidkv:KEEP, streaming:KEEP, module:name; each with any :option=value, as in "
-        "kivi:4:sinks=4. `full` always runs"
+        f"kivi:4:sinks=4. `full` always runs (default: {methods})"
     )
-    add_list(parser, "--methods", str, about, methods)
+    add_list(parser, "--methods", str, about)
+    about = "size each method that is named without a size to this share of the full cache's bytes, for each prompt"
+    add(parser, "--ratio", number(float, 0.01, 1), about)
     add_run(parser)
+
+
+def add_thinking(parser: Any) -> None:
+    parser.add_argument("--thinking", action="store_true", help="let a model that can think do so before it answers")
+
+
+def add_hours(parser: Any) -> None:
+    add(parser, "--hours", number(float, 0.001, 10_000), "stop after so long; the same command goes on from there")
 
 
 def add_needle_inputs(parser: Any) -> None:
@@ -77,7 +87,8 @@ def add_needle_inputs(parser: Any) -> None:
     add_list(parser, "--depths", number(float, 0, 100), "in percent (default: ten from 0 to 100)")
 
 
-def add_longbench_inputs(parser: Any) -> None:
+def add_longbench_inputs(parser: Any, protocol: str) -> None:
+    add(parser, "--protocol", str, "LongBench's rules or the paper's", protocol, choices=("official", "paper"))
     add(parser, "--data", Path, "a folder of <task>_e.jsonl or <task>.jsonl records (default: download)")
     add(parser, "--prompts", Path, "LongBench's dataset2prompt.json (default: download)")
     add_list(parser, "--tasks", str, "LongBench-E tasks (default: all 13)")

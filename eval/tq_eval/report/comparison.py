@@ -9,7 +9,7 @@ from ..running.runs import Row
 from . import intervals
 from .intervals import Interval, Tasks
 from .scores import Methods, grouped, mean
-from .table import Table
+from .table import Cell, Table
 
 _NO_DIVERGENCE = 1e-12
 BITS = "Bits a value are measured from the bytes held, with exact tokens included and counted at 16 bits."
@@ -28,7 +28,7 @@ class Range(enum.Enum):
 
 
 def by_task(rows: list[Row], field: str) -> Tasks:
-    return [[float(row[field]) for row in own] for own in grouped(rows, "task").values()]
+    return [[float(row[field]) for row in of_task] for of_task in grouped(rows, "task").values()]
 
 
 def interval_of_mean(rows: list[Row], field: str, measure: Range) -> Interval | None:
@@ -58,42 +58,48 @@ class Comparison:
 
     def cell(self, method: str, against: str | None = None) -> str:
         against = against or self.against
-        own, other = (by_task(self.methods[name], self.field) for name in (method, against))
+        scores, reference = (by_task(self.methods[name], self.field) for name in (method, against))
         count = len(self.methods[method])
         if method == against:
-            return "-"
-        if own == other:
-            return "the same on the one sample" if count == 1 else f"the same on all {count}"
-        if intervals.is_too_small(own):
-            return f"too few samples ({count})"
+            return _without_interval("-", note="")
+        if scores == reference:
+            return _without_interval("the same on the one sample" if count == 1 else f"the same on all {count}")
+        if intervals.is_too_small(scores):
+            return _without_interval(f"too few samples ({count})")
         if self.measure is Range.POSITIVE:
             return self._positive_cell(method, against)
-        differences = [[one - two for one, two in zip(*pair, strict=True)] for pair in zip(own, other, strict=True)]
+        pairs = zip(scores, reference, strict=True)
+        differences = [[one - two for one, two in zip(*pair, strict=True)] for pair in pairs]
         of = intervals.of_score_difference if self.measure is Range.SCORE else intervals.of_unbounded
-        return self._as_text(of(differences))
+        return self._as_cell(of(differences), "difference")
 
     def _positive_cell(self, method: str, against: str) -> str:
-        own, other = self.methods[method], self.methods[against]
-        if (interval := interval_of_mean(own, self.field, self.measure)) is None:
-            return "none above rounding"
-        if not mean(other, self.field) > _NO_DIVERGENCE:
-            return self._as_text(interval)
-        ratio = intervals.of_ratio(by_task(own, self.field), by_task(other, self.field))
-        return f"{ratio.low:.3g}× to {ratio.high:.3g}×"
+        rows, reference = self.methods[method], self.methods[against]
+        if (interval := interval_of_mean(rows, self.field, self.measure)) is None:
+            return _without_interval("none above rounding")
+        if not mean(reference, self.field) > _NO_DIVERGENCE:
+            return self._as_cell(interval, "mean")
+        low, high = intervals.of_ratio(by_task(rows, self.field), by_task(reference, self.field))
+        return Cell(f"{low:.3g}× to {high:.3g}×", low=low, high=high, note="ratio")
 
-    def _as_text(self, interval: Interval) -> str:
-        return " to ".join(f"{end * self.factor:{self.form}}" for end in interval)
+    def _as_cell(self, interval: Interval, note: str) -> Cell:
+        low, high = (end * self.factor for end in interval)
+        return Cell(f"{low:{self.form}} to {high:{self.form}}", low=low, high=high, note=note)
 
     def every_pair(self) -> Table:
         pairs = [[later, first, self.cell(later, first)] for first, later in itertools.combinations(self.methods, 2)]
         return [["Method", "Against", "Interval"], *pairs]
 
 
+def _without_interval(text: str, note: str | None = None) -> Cell:
+    return Cell(text, low="", high="", note=text if note is None else note)
+
+
 def changed_answers(methods: Methods) -> dict[str, Table]:
     """For each method, the sample on which it lost most to the full cache."""
     table = [["Method", "Sample", "Its answer", "The full cache's"]]
     for method, rows in methods.items():
-        own, full = min(zip(rows, methods["full"], strict=True), key=lambda pair: pair[0]["score"] - pair[1]["score"])
-        if own["score"] < full["score"]:
-            table.append([method, own["sample"], own["response"][:300], full["response"][:300]])
+        row, full = min(zip(rows, methods["full"], strict=True), key=lambda pair: pair[0]["score"] - pair[1]["score"])
+        if row["score"] < full["score"]:
+            table.append([method, row["sample"], row["response"][:300], full["response"][:300]])
     return {"Largest losses": table} if len(table) > 1 else {}

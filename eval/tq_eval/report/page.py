@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 import matplotlib
@@ -18,7 +18,7 @@ from .looks import Looks
 from .plots import Figure
 from .scores import by_method
 from .sections import reporter, section_of
-from .table import Section, Table, escaped, markdown, write_csv
+from .table import Cell, Section, Table, escaped, markdown, write_csv
 
 
 class _Part(NamedTuple):
@@ -84,7 +84,14 @@ def _file_name(text: str) -> str:
 def _samples(run: Run) -> Table:
     rows = run.rows()
     columns = list(dict.fromkeys(name for row in rows for name in row if name != "kl_by_token"))
-    return [columns, *([str(row.get(name, "")) for name in columns] for row in rows)]
+    return [columns, *([_sample_cell(row.get(name)) for name in columns] for row in rows)] if rows else [["method"]]
+
+
+def _sample_cell(value: Any) -> str:
+    if isinstance(value, list | dict):
+        parts = value.items() if isinstance(value, dict) else enumerate(value)
+        return Cell("", None, **{str(name): part for name, part in parts})
+    return "" if value is None else Cell(str(value), int(value) if isinstance(value, bool) else value)
 
 
 def _figures(run: Run, runs: list[Run], looks: Looks, stem: str) -> dict[str, Figure]:

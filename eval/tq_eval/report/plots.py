@@ -8,7 +8,7 @@ from ..running.methods import FULL, Name
 from ..running.runs import Run
 from .comparison import Range, interval_of_mean
 from .looks import Looks, literal
-from .scores import Methods, mean
+from .scores import Methods, mean, size_field
 
 
 def panels_of(rows: int, columns: int, width: float, height: float) -> tuple[Figure, Any]:
@@ -21,7 +21,8 @@ def quality_against_memory(
 ) -> Figure:
     """A line joins each family of methods. Bars are the 95% intervals of the means, if there are enough samples."""
     figure, (axes,) = panels_of(1, 1, 8, 4.2)
-    points = {method: (mean(rows, "bits"), mean(rows, field)) for method, rows in methods.items() if method != FULL}
+    size = size_field(run)
+    points = {method: (mean(rows, size), mean(rows, field)) for method, rows in methods.items() if method != FULL}
     for method, (bits, quality) in points.items():
         look, interval = looks.of_method(method), interval_of_mean(methods[method], field, measure)
         bar = None if interval is None else [[max(0, quality - interval.low)], [max(0, interval.high - quality)]]

@@ -25,3 +25,8 @@ def by_method(run: Run) -> dict[str, list[Row]]:
 def mean(rows: list[Row], field: str) -> float:
     """Where rows have tasks, each task counts equally."""
     return fmean(fmean(row[field] for row in own) for own in grouped(rows, "task").values())
+
+
+def size_field(run: Run) -> str:
+    """The field of a sample by which this run's methods are compared in size."""
+    return "prompt_bits" if run.settings.get("ratio") else "bits"

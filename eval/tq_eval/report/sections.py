@@ -1,5 +1,6 @@
 """From a run to its task's table."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -7,6 +8,7 @@ from types import ModuleType
 from .. import registry
 from ..inputs.errors import UserError
 from ..running.runs import Run
+from .cautions import share_run, show_ratio
 from .scores import by_method
 from .table import Section
 
@@ -26,17 +28,17 @@ def section_of(run: Run, against: str = "full") -> Section:
     with reporter(run) as module:
         methods = by_method(run)
         section = module.section(run, methods, against) if methods else Section(run.task, [], [["No results yet"]])
+        if methods and run.settings.get("ratio"):
+            show_ratio(section, methods, run.settings["ratio"])
     if not run.is_complete():
-        section.notes.insert(
-            0, f"Unfinished: {len(run.rows())} of {run.expected} results. Rerun the command to resume."
-        )
+        section.notes.insert(0, share_run(run, methods))
     return section
 
 
 def show(run: Run) -> None:
     # Of several processes, the last to finish is the one that sees every sample.
-    if run.is_complete():
+    if run.is_complete() or int(os.environ.get("WORLD_SIZE", 1)) == 1:
         print(section_of(run).as_text())
         print(f"Samples are in {run.folder}. For plots and CSV: tq-eval report {run.folder.parent}")
     else:
-        print(f"This process has done its share of {run.task}. Other processes' or methods' samples are still to come.")
+        print(f"This process has done its share of {run.task}. Other processes' samples may still be to come.")

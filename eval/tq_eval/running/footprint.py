@@ -1,19 +1,18 @@
 """A cache's size on the scale of a 16-bit model, whatever dtype the model really runs in."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicCache
+from transformers import Cache
 from transformers.cache_utils import QuantizedLayer
 
 from tq_hf import TurboQuantCache
-from tq_hf.internals import cached_values, held_bytes, tensors
+from tq_hf.internals import held_bytes, tensors
 
 from ..baselines.layer import BaselineLayer
 from ..baselines.quanto import ExactEndsLayer
-from .models import next_logits
+from .sizing import Shapes
 
 
 def _follow_the_model(layer: Any) -> list[Any]:
@@ -35,19 +34,14 @@ def bytes_at_16_bits(cache: Cache, dtype: torch.dtype) -> int:
         exact: list[Tensor] = list(tensors(list(map(_follow_the_model, cache.layers))))
         total, wide = held_bytes(cache), held_bytes([tensor for tensor in exact if tensor.dtype == dtype])
         for layer in cache.layers:
-            if isinstance(layer, BaselineLayer) and "keys" in layer.packed:  # these only stand for codes
+            if not isinstance(layer, BaselineLayer):
+                continue
+            total -= held_bytes([layer.decoded, layer.undecoded])  # they only save the harness time
+            if "keys" in layer.packed:  # these only stand for codes
                 total += round(layer.declared_row_bytes * len(layer.keys)) - held_bytes(layer.packed)
     return total - wide + wide * 2 // dtype.itemsize
 
 
-@functools.lru_cache(maxsize=1)
-def _values_a_token(network: Any) -> list[tuple[int, int | None]]:
-    probe = DynamicCache(config=network.config)
-    next_logits(network, torch.zeros((1, 1), dtype=torch.long), probe)
-    return [(cached_values(layer), getattr(layer, "sliding_window", None)) for layer in probe.layers]
-
-
 def bits_per_value(network: Any, cache: Cache, *, seen: int, rows: int = 1) -> float:
     """Bits held for each value that the full cache would hold."""
-    values = sum(count * min(seen, window - 1 if window else seen) for count, window in _values_a_token(network))
-    return 8 * bytes_at_16_bits(cache, network.dtype) / (rows * values)
+    return 16 * bytes_at_16_bits(cache, network.dtype) / (rows * Shapes.of(network).full_bytes(seen))

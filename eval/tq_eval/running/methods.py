@@ -67,6 +67,23 @@ class Name(NamedTuple):
         return cls(head, argument, {name: _value(text) for name, _, text in (pair.partition("=") for pair in pairs)})
 
     @property
+    def number(self) -> float:
+        """The size of a built-in method that has one."""
+        method = _REGISTRY[self.head]
+        return float(self.argument or self.options.get(method.number or "") or method.default or 0)
+
+    @property
+    def awaits_size(self) -> bool:
+        """Whether it has a size that its name does not give."""
+        option = _REGISTRY[self.head].number if self.head in _REGISTRY else None
+        return option is not None and not self.argument and option not in self.options
+
+    def with_number(self, number: float | None) -> str:
+        """The same method at this size, or with none."""
+        lead = [self.head] if number is None else [self.head, f"{number:g}"]
+        return ":".join([*lead, *(f"{name}={value!r}" for name, value in self.options.items())])
+
+    @property
     def family(self) -> str:
         """Methods of one family differ in size alone, and make one curve."""
         if self.head not in _REGISTRY:
@@ -84,6 +101,21 @@ def _value(text: str) -> Any:
         return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
     except (ValueError, SyntaxError):
         return text
+
+
+def largest_share(method: str) -> float:
+    """Of the full cache's bytes, about the most that a method holds after a long prompt."""
+    name = Name.parse(method)
+    if name.head not in _REGISTRY or method == FULL or {"window", "residual", "skip_layers"} & name.options.keys():
+        return 1.0
+    if _REGISTRY[name.head].number == "keep":
+        return min(1.0, name.number)
+    return (name.number + 1.5 if _REGISTRY[name.head].number else 8.5) / 16
+
+
+def decodes_history(method: str) -> bool:
+    """Whether it is a baseline that would decode all its packed tokens for each new one."""
+    return Name.parse(method).head in ("paper-script", "kivi", "polarquant", "fp8", "q8_0", "q4_0")
 
 
 def prefills_exactly(method: str) -> bool:
@@ -120,7 +152,8 @@ def _built_in(name: Name, config: Any, seed: int) -> Cache:
 def _users(name: Name, config: Any, seed: int) -> Any:
     build = _users_function(name)
     takes_seed = _is_baseline(build) and any(
-        own.name == "seed" or own.kind is own.VAR_KEYWORD for own in inspect.signature(build).parameters.values()
+        parameter.name == "seed" or parameter.kind is parameter.VAR_KEYWORD
+        for parameter in inspect.signature(build).parameters.values()
     )
     return build(config, **({"seed": seed} if takes_seed else {}) | name.options)
 
@@ -160,11 +193,3 @@ def _local_sources(module: Any) -> set[Path]:
             found.add(file)
             waiting += map(inspect.getmodule, vars(own).values())
     return found
-
-
-def checked_methods(methods: list[str], config: Any) -> list[str]:
-    """The methods, each built once to see that it can be, after the full cache that they are compared with."""
-    methods = list(dict.fromkeys([FULL, *methods]))
-    for method in methods:
-        make_cache(method, config)
-    return methods

@@ -1,10 +1,11 @@
 """Loading a model, and running it against a cache."""
 
+import copy
 import functools
 import os
 import re
 from argparse import Namespace
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from tq_hf.internals import CACHE_KEYWORD, folder_digest, reporting
 
 from ..inputs.errors import UserError, first_line
 
+OPEN_THOUGHT, CLOSE_THOUGHT = "<think>", "</think>"
+_THINKING_TOKENS = 4096
 _DATE = datetime(2024, 7, 26)  # some chat templates print today's, which would change the prompts from day to day
 _TODAY = re.compile(r"""strftime_now\(\s*(['"])(?P<format>.*?)\1\s*\)""")
 
@@ -38,6 +41,8 @@ class Model:
     dtype_name: str = "auto"
     device_map: str | None = None
     trust_remote_code: bool = False
+    thinks: bool | None = False  # None leaves it to the chat template
+    _loaded: list[Any] = field(default_factory=list, repr=False)
 
     @classmethod
     def of(cls, given: Namespace, default: str = "") -> "Model":
@@ -46,7 +51,14 @@ class Model:
                 "--device-map spreads one model over all GPUs, and so cannot go with several processes. "
                 "Use one of the two."
             )
-        return cls(given.model or default, given.revision, given.dtype, given.device_map, given.trust_remote_code)
+        name, thinks = given.model or default, getattr(given, "thinking", False)
+        return cls(name, given.revision, given.dtype, given.device_map, given.trust_remote_code, thinks)
+
+    def with_thinking(self, thinks: bool | None) -> "Model":
+        """The two share their weights, whichever of them loads those."""
+        twin = copy.copy(self)
+        twin.thinks = thinks
+        return twin
 
     def load(self, loader: Any, **options: Any) -> Any:
         try:
@@ -72,12 +84,19 @@ class Model:
     def tokenizer(self) -> Any:
         return self.load(AutoTokenizer)
 
-    @functools.cached_property
+    @property
     def network(self) -> Any:
+        if not self._loaded:
+            self._loaded.append(self._load_network())
+        return self._loaded[0]
+
+    def _load_network(self) -> Any:
         # An H100 would build a plan for every new length: at each token, and under PyramidKV in each layer.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        network = self.load(AutoModelForCausalLM, dtype=self.dtype, device_map=self.device_map).eval()
-        if self.device_map:
+        is_quantized = getattr(self.config, "quantization_config", None) is not None  # such weights cannot be moved
+        device_map = self.device_map or (default_device() if is_quantized else None)
+        network = self.load(AutoModelForCausalLM, dtype=self.dtype, device_map=device_map).eval()
+        if device_map:
             return network
         with reporting(lambda: f"moving the weights to {default_device()}"):
             return network.to(default_device())
@@ -95,6 +114,11 @@ class Model:
     @property
     def context(self) -> int:
         return getattr(self.config.get_text_config(decoder=True), "max_position_embeddings", 1 << 30)
+
+    @property
+    def thinking_tokens(self) -> int:
+        """The room for a thought, besides that for the answer."""
+        return min(_THINKING_TOKENS, self.context // 4) if self.thinks else 0
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -120,23 +144,30 @@ class Model:
     def encode(self, text: str, special: bool = True) -> list[int]:
         return self.tokenizer(text, add_special_tokens=special, verbose=False).input_ids
 
-    def encode_chat(self, text: str, **template_options: Any) -> list[int]:
+    def encode_chat(self, text: str) -> list[int]:
         """One user turn, for a model with a chat template; else plain text."""
         if not self.tokenizer.chat_template:
             return self.encode(text)
-        return self.encode(self.chat([{"role": "user", "content": text}], **template_options), special=False)
+        return self.encode(self.chat([{"role": "user", "content": text}]), special=False)
 
-    def chat(self, turns: list[dict[str, str]], add_generation_prompt: bool = True, **template_options: Any) -> str:
+    def chat(self, turns: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         # A template can be given data but no function, so its calls for the date are replaced in its text.
         template = _TODAY.sub(lambda call: repr(_DATE.strftime(call["format"])), self.tokenizer.get_chat_template())
-        return self.tokenizer.apply_chat_template(
+        switches = {} if self.thinks is None else dict.fromkeys(("enable_thinking", "thinking"), self.thinks)
+        text = self.tokenizer.apply_chat_template(
             turns,
             chat_template=template,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=not add_generation_prompt,
             tokenize=False,
-            **template_options,
+            **switches,
         )
+        has_no_switch = self.thinks is False and add_generation_prompt and text.rstrip().endswith(OPEN_THOUGHT)
+        return f"{text}\n{CLOSE_THOUGHT}\n\n" if has_no_switch else text
+
+    def spelled(self, tokens: list[int]) -> str:
+        """Their text, with that of special tokens."""
+        return self.tokenizer.decode(tokens)
 
     def decode(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=True)

@@ -5,18 +5,26 @@ Computing them once makes a comparison several times faster, and changes no resu
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache
-from transformers.cache_utils import DynamicLayer
 
-from tq_hf.internals import AttentionCall, StandIn, Step, stand_ins
+from tq_hf.internals import AttentionCall, StandIn, Step, free_bytes, stand_ins
 
-from .methods import make_cache, prefills_exactly
+from .grouping import Group, activations, grouped_by_memory
+from .methods import decodes_history, largest_share, make_cache, prefills_exactly
 from .reading import Reading
+from .sizing import Shapes, sized
+from .together import has_plain_layers
 
-MOST_SHARED_TOKENS = 32768  # past this, holding every method's cache at once could fill a GPU
+
+class Prefilled(NamedTuple):
+    """Some methods after one prompt, with the logits of its next token."""
+
+    readings: dict[str, Reading]
+    logits: dict[str, Tensor]
 
 
 class _SharedStep:
@@ -58,18 +66,43 @@ class _Tee(DynamicCache):
 
 
 def prefilled(
-    network: Any, methods: list[str], seed: int, tokens: Tensor, padding: int = 0
-) -> Iterator[tuple[str, Reading, Tensor]]:
-    """Each method with its filled cache and the next token's logits."""
+    network: Any, methods: list[str], seed: int, tokens: Tensor, *, padding: int = 0, ratio: float | None = None
+) -> Iterator[Prefilled]:
+    """As many methods at a time as memory holds. Each group's caches are let go when the next is asked for."""
+    names = {method: sized(method, network, tokens.shape[1], ratio) for method in methods}
+    for group in _groups(network, names, tokens):
+        filled = prefilled_at_once(network, {method: names[method] for method in group.methods}, seed, tokens, padding)
+        for method in filter(decodes_history, group.methods):
+            filled.readings[method].cache.keeps_decoded = group.keeps_decoded
+        yield filled
+        filled.readings.clear()
+
+
+def prefilled_at_once(network: Any, names: dict[str, str], seed: int, tokens: Tensor, padding: int = 0) -> Prefilled:
+    """names: each method's name with its size."""
     config, (rows, seen) = network.config, tokens.shape
-    plain = all(type(layer) is DynamicLayer for layer in DynamicCache(config=config).layers)
-    sharing = [own for own in methods if plain and prefills_exactly(own) and tokens.numel() <= MOST_SHARED_TOKENS]
+    readings = {
+        method: Reading(network, make_cache(name, config, seed), padding, name=name) for method, name in names.items()
+    }
+    sharing = [method for method in names if prefills_exactly(method)] if has_plain_layers(config) else []
+    logits = {}
     if sharing:
-        caches = [make_cache(method, config, seed) for method in sharing]
-        logits = Reading(network, _Tee(config, caches), padding).feed(tokens)
-        for method in sharing:
-            yield method, Reading(network, caches.pop(0), padding, seen=seen, rows=rows), logits
-    for method in methods:
-        if method not in sharing:
-            reading = Reading(network, make_cache(method, config, seed), padding)
-            yield method, reading, reading.feed(tokens)
+        tee = _Tee(config, [readings[method].cache for method in sharing])
+        logits = dict.fromkeys(sharing, Reading(network, tee, padding).feed(tokens))
+    for method, reading in readings.items():
+        if method in sharing:
+            reading.rows, reading.seen = rows, seen
+        else:
+            logits[method] = reading.feed(tokens)
+    return Prefilled(readings, logits)
+
+
+def _groups(network: Any, names: dict[str, str], tokens: Tensor) -> list[Group]:
+    devices = {parameter.device for parameter in network.parameters() if not parameter.is_meta} or {torch.device("cpu")}
+    itemsize = network.dtype.itemsize
+    return grouped_by_memory(
+        {method: largest_share(name) for method, name in names.items()},
+        free_bytes=len(devices) * min(map(free_bytes, devices)),
+        full_bytes=max(1, len(tokens) * Shapes.of(network).full_bytes(tokens.shape[1]) * itemsize // 2),
+        working_bytes=len(devices) * tokens.numel() * activations(network.config) * itemsize,
+    )

@@ -28,6 +28,7 @@ class Reading:
     padding: int = 0  # masked tokens at the start of every row
     seen: int = 0
     rows: int = 1
+    name: str = ""  # of the method, with its size
 
     def feed(self, tokens: Tensor) -> Tensor:
         """The logits [rows, vocabulary] after these next tokens."""
@@ -48,6 +49,10 @@ class Reading:
 
     def bits(self) -> float:
         return bits_per_value(self.network, self.cache, seen=self.seen, rows=self.rows)
+
+    def size(self) -> dict[str, Any]:
+        """Straight after a prompt, the fields with which a sample shows that it kept to a ratio."""
+        return {"sized_as": self.name, "prompt_bits": self.bits()}
 
     def has_compressed(self) -> bool:
         """Whether the next step would read anything but exact tokens."""

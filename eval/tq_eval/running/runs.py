@@ -18,6 +18,7 @@ from tq_hf.internals import replacing
 from ..inputs.errors import UserError
 from ..inputs.files import parse_object, read_object
 from .methods import fingerprint
+from .schedule import Work, work_through
 
 VERSION = 1
 SETTINGS = "run.json"
@@ -95,8 +96,8 @@ class Run:
             is_moved = name == "model" and "model_files" in new.settings and "model_files" in self.settings
             if name != "methods" and not is_moved and stored != value:
                 raise UserError(f"{self.folder} holds a run with {name}={stored!r}, not {value!r}. Use another --out.")
-        for method, own in new.fingerprints.items():
-            if self.fingerprints.get(method, own) != own:
+        for method, digests in new.fingerprints.items():
+            if self.fingerprints.get(method, digests) != digests:
                 raise UserError(
                     f"The source or a file of {method} has changed since {self.folder} was run. "
                     "Use another --out, or another name for it."
@@ -137,6 +138,14 @@ class Run:
         samples: Callable[[Job], Iterable[str]],
         measure: Callable[[Job, list[str]], Iterable[Row]],
     ) -> None:
+        work_through([self.steps(jobs, samples, measure)])
+
+    def steps(
+        self,
+        jobs: Sequence[Job],
+        samples: Callable[[Job], Iterable[str]],
+        measure: Callable[[Job, list[str]], Iterable[Row]],
+    ) -> Work:
         """Measure this process's share of the jobs, each for the methods that lack one of its samples."""
         # Set by `accelerate launch`. Processes never wait for each other, so no process group is needed.
         rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -155,8 +164,11 @@ class Run:
             shard.truncate(shard.read().rfind(b"\n") + 1)
             for job, pairs in zip(share, wanted, strict=True):
                 methods = list(dict.fromkeys(method for method, sample in pairs if (method, sample) not in done))
-                for row in measure(job, methods) if methods else ():
+                if not methods:
+                    continue
+                for row in measure(job, methods):
                     if (row["method"], row["sample"]) not in done:
                         shard.write(json.dumps(row).encode() + b"\n")
                         shard.flush()
                         progress.update()
+                yield

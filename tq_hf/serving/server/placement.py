@@ -7,7 +7,7 @@ import psutil
 import torch
 from transformers import PreTrainedConfig
 
-from ...spec.shapes import parameter_count
+from ...spec.shapes import meta_model
 
 _ROOM = 1.25  # a device must have so many times the weights' bytes, for activations and a pool
 _QUANTIZED_BYTES = {"bnb-4bit": 0.6, "bnb-8bit": 1.1}  # a weight, with its scales and the unquantized embeddings
@@ -22,7 +22,9 @@ def place(loader: Any, config: PreTrainedConfig) -> None:
     """Settle the `device` and `dtype` of transformers' loader, where they are "auto"."""
     own_dtype = loader.dtype if isinstance(loader.dtype, torch.dtype) else config.dtype or torch.float32
     if loader.device == "auto" and torch.cuda.device_count() > 1:
-        weight_bytes = parameter_count(config) * _QUANTIZED_BYTES.get(loader.quantization, own_dtype.itemsize)
+        weight_bytes = meta_model(config).num_parameters() * _QUANTIZED_BYTES.get(
+            loader.quantization, own_dtype.itemsize
+        )
         loader.device = _one_gpu_or_all(weight_bytes)
     if (gpu := _gpu_index(loader.device)) is not None:
         torch.cuda.set_device(gpu)  # transformers sizes the pool from this thread's current GPU
@@ -50,7 +52,7 @@ def _is_emulated(dtype: torch.dtype) -> bool:
 
 def _float32_if_it_fits(config: PreTrainedConfig, own_dtype: torch.dtype) -> torch.dtype:
     log, lack = logging.getLogger("tq_hf"), f"tq-hf: this processor has no instructions for {own_dtype}"
-    if psutil.virtual_memory().available < _ROOM * parameter_count(config) * torch.float32.itemsize:
+    if psutil.virtual_memory().available < _ROOM * meta_model(config).num_parameters() * torch.float32.itemsize:
         log.warning(f"{lack}, and float32 would not fit in memory. Prompts will be read slowly.")
         return own_dtype
     log.info(f"{lack}, so the model is loaded in float32. --dtype chooses another.")

@@ -38,7 +38,7 @@ class Answer(NamedTuple):
 def run_demo(model: Model, bits: float, prompt: str | None) -> None:
     make_cache(f"turboquant:{bits}", model.config)  # bad bits fail before any wait
     # A model that thinks first would not get to its answer in so few tokens.
-    tokens = model.encode_chat(prompt or _built_in_prompt(model.context), enable_thinking=False)
+    tokens = model.encode_chat(prompt or _built_in_prompt(model.context))
     if len(tokens) + _NEW_TOKENS > model.context:
         raise UserError(
             f"The prompt has {len(tokens):,} tokens, but {model.name} has room for "

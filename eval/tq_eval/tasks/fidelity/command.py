@@ -26,8 +26,8 @@ def run(given: Namespace) -> None:
     if len(texts) < len(given.text) or (given.recall and "recall" in texts):
         raise UserError("Each file of --text needs a name of its own, which beside --recall is not `recall`.")
     from ...report.sections import show
-    from ...running.models import Model
+    from ...running.experiment import Experiment
     from .measure import Shape, run_fidelity
 
     shape = Shape(**{field.name: getattr(given, field.name) for field in fields(Shape)})
-    show(run_fidelity(Model.of(given), given.methods, given.out, texts, shape, given.seed, recalls=given.recall))
+    show(run_fidelity(Experiment.of(given), texts, shape, recalls=given.recall))

@@ -9,7 +9,7 @@ from ...report.comparison import BITS, Comparison, Range, lead
 from ...report.looks import Looks, literal
 from ...report.plots import Figure, panels_of, quality_against_memory
 from ...report.scores import Methods, by_method, grouped, mean
-from ...report.table import Section
+from ...report.table import Section, percent
 from ...running.methods import FULL
 from ...running.runs import Run
 
@@ -24,7 +24,7 @@ def section(run: Run, methods: Methods, against: str) -> Section:
         by_token = [divergence for row in rows for divergence in row.get("kl_by_token", ())]
         by_text = [f"{mean(grouped(rows, 'task')[text], 'kl'):.2g}" for text in texts]
         tail = f"{np.percentile(by_token, 99):.2g}" if by_token else "-"
-        agreement, perplexity = f"{mean(rows, 'top1'):.1%}", f"{math.exp(mean(rows, 'loss')):.2f}"
+        agreement, perplexity = percent(mean(rows, "top1"), 1), f"{math.exp(mean(rows, 'loss')):.2f}"
         divergence = [f"{mean(rows, 'kl'):.2g}", comparison.cell(method)]
         table.append([*lead(method, rows), *divergence, *by_text, tail, agreement, perplexity])
     shape = "{prefill} tokens prefilled, then {score} scored one at a time.".format(**run.settings)

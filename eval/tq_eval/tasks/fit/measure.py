@@ -13,7 +13,6 @@ from tq_hf.internals import (
     automatic_chunk,
     cache_bytes,
     context_length,
-    parameter_count,
     require_size,
     shapes_of_model,
     stable_rotary_length,
@@ -24,6 +23,7 @@ from ...inputs.errors import UserError
 from ...report.table import aligned
 from ...running.costs import STOCK, STOCK_IN_CHUNKS, Way
 from ...running.models import Model, default_device
+from ...running.weights import weight_bytes
 
 WAYS = {"DynamicCache": STOCK, "DynamicCache, in chunks": STOCK_IN_CHUNKS}
 WAYS |= {f"enable(model, bits={bits:g})": Way(options={"bits": bits}) for bits in (8, 4, 3, 2)}
@@ -37,7 +37,7 @@ _LONGEST = 1 << 27  # tokens
 class Forecast:
     def __init__(self, config: Any, dtype: torch.dtype, device_type: str) -> None:
         self.config, self.device_type = config, device_type
-        self.weight_bytes = parameter_count(config) * dtype.itemsize
+        self.weight_bytes = weight_bytes(config, dtype)
         self.shapes, self.token_bytes = shapes_of_model(config, dtype), activation_bytes_of_config(config, dtype)
         self.chunk = automatic_chunk(config, device_type, rows=1)
 
@@ -83,5 +83,3 @@ def run_fit(model: Model, memory: str, *, device_type: str | None, tokens: int |
         table.append([title, f"all {longest:,}" if longest == context else f"{longest:,}", *peaks])
     print(aligned(table))
     print("\nA context is one prompt with its answer. A model whose keys need extra bits holds more than this.")
-    if getattr(model.config, "quantization_config", None) is not None:
-        print("The weights are counted as if they were not quantized, so more will fit.")

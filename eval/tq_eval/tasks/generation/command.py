@@ -2,7 +2,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import fields
 from pathlib import Path
 
-from ...inputs.arguments import add, add_model_run, count
+from ...inputs.arguments import add, add_model_run, add_thinking, count
 from ...inputs.files import read_text
 
 ABOUT = "Long answers: KL over a prompt read in blocks, where greedy decoding departs, and how often it never ends."
@@ -11,6 +11,7 @@ ABOUT = "Long answers: KL over a prompt read in blocks, where greedy decoding de
 def add_arguments(parser: ArgumentParser) -> None:
     add(parser, "--text", Path, "a UTF-8 text file", required=True)
     add_model_run(parser)
+    add_thinking(parser)
     add(parser, "--passages", count, "prompts, spread evenly over the text", 8)
     add(parser, "--prefill", count, "tokens of the text in each", 2000)
     add(parser, "--block", count, "tokens read at a time", 128)
@@ -21,8 +22,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(given: Namespace) -> None:
     text = read_text(given.text)
     from ...report.sections import show
-    from ...running.models import Model
+    from ...running.experiment import Experiment
     from .measure import Shape, run_generation
 
     shape = Shape(**{field.name: getattr(given, field.name) for field in fields(Shape)})
-    show(run_generation(Model.of(given), given.methods, given.out, text, shape, given.seed))
+    show(run_generation(Experiment.of(given), text, shape))

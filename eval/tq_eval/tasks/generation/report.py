@@ -7,7 +7,7 @@ from ...report.comparison import BITS, Comparison, Range, lead
 from ...report.looks import Looks, literal
 from ...report.plots import Figure, panels_of, quality_against_memory
 from ...report.scores import Methods, mean
-from ...report.table import Section
+from ...report.table import Section, count_of, percent
 from ...running.methods import FULL
 from ...running.runs import Run
 from ..fidelity.report import KL_AXIS
@@ -19,8 +19,8 @@ def section(run: Run, methods: Methods, against: str) -> Section:
     table = [["Method", "Bits", "KL", "KL interval", "Depart", "At token", "Never finish", f"Against {against}"]]
     for method, rows in methods.items():
         departures = [row["departure"] + 1 for row in rows if row["departure"] is not None]
-        cells = [f"{mean(rows, 'kl'):.2g}", divergence.cell(method), f"{len(departures)} of {len(rows)}"]
-        cells += [str(median_low(departures)) if departures else "-", f"{mean(rows, 'unfinished'):.0%}"]
+        cells = [f"{mean(rows, 'kl'):.2g}", divergence.cell(method), count_of(len(departures), len(rows))]
+        cells += [str(median_low(departures)) if departures else "-", percent(mean(rows, "unfinished"))]
         table.append([*lead(method, rows), *cells, unfinished.cell(method)])
     notes = [
         "{passages} prompts of {prefill} tokens, read {block} at a time; KL is over all their tokens.".format(

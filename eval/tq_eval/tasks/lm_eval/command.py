@@ -17,8 +17,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(given: Namespace) -> None:
     from ...report.sections import show
-    from ...running.models import Model
+    from ...running.experiment import Experiment
     from .measure import Selection, run_harness
 
     selection = Selection(given.tasks, given.lengths, given.limit, given.chat)
-    show(run_harness(Model.of(given), given.methods, given.out, selection, given.include_path, given.seed))
+    show(run_harness(Experiment.of(given), selection, given.include_path))

@@ -17,7 +17,7 @@ from transformers import AutoTokenizer
 
 from ...inputs.errors import UserError, first_line
 from ...inputs.files import digest
-from ...running.methods import checked_methods
+from ...running.experiment import Experiment
 from ...running.models import Model
 from ...running.runs import Row, Run
 from .requests import Asker, require_supported
@@ -39,10 +39,9 @@ class Document(NamedTuple):
     requests: list[Any]
 
 
-def run_harness(
-    model: Model, methods: list[str], out: Path, selection: Selection, include_path: Path | None, seed: int
-) -> Run:
-    methods = checked_methods(methods, model.config)
+def run_harness(experiment: Experiment, selection: Selection, include_path: Path | None) -> Run:
+    experiment = experiment.for_task("lm-eval")
+    model, seed = experiment.model, experiment.seed
     if max(selection.lengths or [0]) > model.context:
         raise UserError(
             f"--lengths goes to {max(selection.lengths or [0])}, but the model's context is {model.context}."
@@ -51,18 +50,19 @@ def run_harness(
         raise UserError(f"{model.name} has no chat template. Leave out --chat.")
     documents = dict(_documents(model, selection, include_path, seed))
     prompts = digest([[repr(request.args) for request in document.requests] for document in documents.values()])
-    settings = model.identity | asdict(selection) | {"methods": methods, "seed": seed, "prompts": prompts}
-    run = Run.start(out, "lm-eval", settings | {"harness": harness_version}, len(documents))
-    asker = Asker(model, seed)
+    run = experiment.start(
+        "lm-eval", asdict(selection) | {"prompts": prompts, "harness": harness_version}, len(documents)
+    )
+    asker = Asker(model, seed, ratio=experiment.ratio)
 
     def measure(sample: str, wanted: list[str]) -> Iterator[Row]:
         document = documents[sample]
         by_request = [asker.responses(request, wanted) for request in document.requests]
         for method in wanted:
-            responses = [own[method] for own in by_request]
+            responses = [by_method[method] for by_method in by_request]
             metrics = _metrics(document, [response.value for response in responses])
             found = {"metric": next(iter(metrics)), "score": next(iter(metrics.values())), "metrics": metrics}
-            held = {"bits": responses[0].bits, "packed": any(response.read_compressed for response in responses)}
+            held = responses[0].size | {"packed": any(response.read_compressed for response in responses)}
             text = " ".join(str(response.value) for response in responses)
             yield {"method": method, "sample": sample, "task": document.group, "response": text, **found, **held}
 

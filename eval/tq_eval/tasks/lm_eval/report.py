@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
+from ...report.cautions import tasks_that_rank_nothing
 from ...report.comparison import BITS, Comparison, Range, changed_answers, lead
 from ...report.looks import Looks
 from ...report.plots import Figure, quality_against_memory
 from ...report.scores import Methods, grouped, mean
-from ...report.table import Section
+from ...report.table import Section, count_of
 from ...running.runs import Run
 
 
@@ -20,7 +21,7 @@ def section(run: Run, methods: Methods, against: str) -> Section:
     tasks = grouped(methods["full"], "task")
     table = [["Method", "Bits", "Packed", *tasks, "Average", f"Against {against}"]]
     for method, rows in methods.items():
-        packed = f"{sum(row['packed'] for row in rows)} of {len(rows)}"
+        packed = count_of(sum(row["packed"] for row in rows), len(rows))
         scores = [f"{mean(own, 'score'):.3f}" for own in (*grouped(rows, "task").values(), rows)]
         table.append([*lead(method, rows), packed, *scores, comparison.cell(method)])
     metrics = [
@@ -29,9 +30,8 @@ def section(run: Run, methods: Methods, against: str) -> Section:
     ]
     packed_note = "Packed counts the documents whose score read a compressed token; the others say nothing of a method."
     details = {"Metrics": metrics} | changed_answers(methods)
-    return Section(
-        "lm-evaluation-harness", [packed_note, BITS, comparison.note], table, details, comparison.every_pair()
-    )
+    notes = [*tasks_that_rank_nothing(methods), packed_note, BITS, comparison.note]
+    return Section("lm-evaluation-harness", notes, table, details, comparison.every_pair())
 
 
 def plots(run: Run, methods: Methods, looks: Looks) -> Iterator[tuple[str, Figure]]:

@@ -1,5 +1,6 @@
 """The harness's three kinds of request, answered through each method's cache as its own `hf` model would."""
 
+import copy
 import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,8 +13,8 @@ from torch import Tensor
 
 from ...inputs.errors import UserError, first_line
 from ...running.models import Model
-from ...running.prefill import prefilled
-from ...running.reading import Reading
+from ...running.prefill import Prefilled, prefilled
+from ...running.together import feed_together
 
 _SEVERAL_SEQUENCES = ("num_beams", "num_return_sequences")
 
@@ -33,7 +34,7 @@ def require_supported(task: str, request: Any) -> None:
 
 class Response(NamedTuple):
     value: Any  # as the harness expects it
-    bits: float
+    size: dict[str, Any]  # a sample's fields for what the cache held
     read_compressed: bool
 
 
@@ -42,6 +43,7 @@ class Asker:
     model: Model
     seed: int
     add_bos_token: bool | None = None  # as in the harness: None leaves it to the tokenizer
+    ratio: float | None = None
 
     def responses(self, request: Any, methods: list[str]) -> dict[str, Response]:
         if request.request_type == "loglikelihood_rolling":
@@ -78,23 +80,29 @@ class Asker:
         options.pop("temperature", None)
         options.setdefault("max_length", prompt.shape[1] + most)
         responses = {}
-        for method, reading, logits in prefilled(network, methods, self.seed, prompt):
+        for filled in prefilled(network, methods, self.seed, prompt, ratio=self.ratio):
+            sizes = self._sizes(filled)
             try:
-                tokens = network.generate(
+                rows = network.generate(
                     prompt,
                     attention_mask=torch.ones_like(prompt),
                     stopping_criteria=stop_sequences_criteria(tokenizer, until, prompt.shape[1], 1),
-                    custom_generate=_greedy_loop(reading, logits),
+                    custom_generate=_greedy_loop(filled),
                     **options,
-                )[0, prompt.shape[1] :].tolist()
+                )
             except ValueError as error:
                 raise UserError(f"This task's generation options are refused: {first_line(error)}") from None
-            text = self.model.decode(tokens)
-            for stop in filter(None, until):
-                text = text.partition(stop)[0]
-            has_read = reading.has_compressed() and len(tokens) > 1
-            responses[method] = Response(text, reading.bits(), has_read)
+            for method, reading in filled.readings.items():
+                tokens = rows[method][0, prompt.shape[1] :].tolist()
+                text = self.model.decode(tokens)
+                for stop in filter(None, until):
+                    text = text.partition(stop)[0]
+                has_read = reading.has_compressed() and len(tokens) > 1
+                responses[method] = Response(text, {"bits": reading.bits(), **sizes[method]}, has_read)
         return responses
+
+    def _sizes(self, filled: Prefilled) -> dict[str, dict[str, Any]]:
+        return {method: reading.size() if self.ratio else {} for method, reading in filled.readings.items()}
 
     def _continuation(self, context: str, continuation: str, methods: list[str]) -> dict[str, Response]:
         """As in the harness, trailing spaces belong to the continuation, and the two are tokenized as one."""
@@ -119,29 +127,45 @@ class Asker:
 
     def _score(self, context: list[int], tokens: list[int], methods: list[str]) -> dict[str, Response]:
         """A token at a time, from the context's last one on: a single forward never reads a compressed token."""
-        network, responses = self.model.network, {}
-        prefill = context[:-1] or context
-        for method, reading, logits in prefilled(network, methods, self.seed, torch.tensor([prefill])):
-            total, is_greedy, fed = 0.0, True, context[len(prefill) :]
+        responses, prefill = {}, context[:-1] or context
+        for filled in prefilled(self.model.network, methods, self.seed, torch.tensor([prefill]), ratio=self.ratio):
+            (readings, logits), sizes, fed = filled, self._sizes(filled), context[len(prefill) :]
+            totals, are_greedy = dict.fromkeys(readings, 0.0), dict.fromkeys(readings, True)
             for token in tokens:
                 if fed:
-                    logits = reading.feed(torch.tensor([fed]))
-                total += float(logits[0].log_softmax(0)[token])
-                is_greedy, fed = is_greedy and int(logits.argmax()) == token, [token]
-            responses[method] = Response((total, is_greedy), reading.bits(), reading.has_compressed())
+                    logits = feed_together(readings, dict.fromkeys(readings, torch.tensor([fed])))
+                for method in readings:
+                    totals[method] += float(logits[method][0].log_softmax(0)[token])
+                    are_greedy[method] &= int(logits[method].argmax()) == token
+                fed = [token]
+            for method, reading in readings.items():
+                size = {"bits": reading.bits(), **sizes[method]}
+                responses[method] = Response((totals[method], are_greedy[method]), size, reading.has_compressed())
         return responses
 
 
-def _greedy_loop(reading: Reading, first_logits: Tensor) -> Any:
-    """For `generate`, which gives it the rules from the task's options and the model's. The cache is already filled."""
+def _greedy_loop(filled: Prefilled) -> Any:
+    """For `generate`, which gives it the rules from the task's options and the model's. The caches are filled."""
 
     def loop(model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, **model_kwargs: Any) -> Any:
-        logits = first_logits
-        while True:
-            token = logits_processor(input_ids, logits.to(input_ids.device, copy=True)).argmax(1, keepdim=True)
-            input_ids = torch.cat([input_ids, token], 1)
-            if stopping_criteria(input_ids, None).all():
-                return input_ids
-            logits = reading.feed(token)
+        rows, logits = dict.fromkeys(filled.readings, input_ids), filled.logits
+        criteria = {method: _with_fresh_state(stopping_criteria) for method in rows}
+        while logits:
+            going_on = {}
+            for method, scores in logits.items():
+                token = logits_processor(rows[method], scores.to(input_ids.device, copy=True)).argmax(1, keepdim=True)
+                rows[method] = torch.cat([rows[method], token], 1)
+                if not criteria[method](rows[method], None).all():
+                    going_on[method] = token
+            logits = feed_together(filled.readings, going_on)
+        return rows
 
     return loop
+
+
+def _with_fresh_state(criteria: Any) -> Any:
+    """The harness's criteria remember in a list that a row has ended."""
+    copies = type(criteria)(map(copy.copy, criteria))
+    for criterion in copies:
+        vars(criterion).update({name: list(value) for name, value in vars(criterion).items() if type(value) is list})
+    return copies

@@ -1,22 +1,26 @@
 from argparse import ArgumentParser, Namespace
 
-from ...inputs.arguments import add, add_longbench_inputs, add_model_run
+from ...inputs.arguments import add_hours, add_longbench_inputs, add_model_run, add_thinking
 
 ABOUT = "The 13 tasks of LongBench-E."
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_model_run(parser)
-    add_longbench_inputs(parser)
-    add(parser, "--protocol", str, "LongBench's rules or the paper's", "official", choices=("official", "paper"))
+    add_longbench_inputs(parser, protocol="official")
+    add_thinking(parser)
+    add_hours(parser)
 
 
 def run(given: Namespace) -> None:
     from ...report.sections import show
-    from ...running.models import Model
+    from ...running.experiment import Experiment
+    from ...running.schedule import deadline_in, work_through
     from .data import load_records
-    from .measure import Rules, run_longbench
+    from .measure import Rules, start_longbench
 
+    deadline = deadline_in(given.hours)
     records = load_records(given.tasks, given.data, given.prompts, given.limit)
-    rules = Rules(given.protocol, given.max_length)
-    show(run_longbench(Model.of(given), given.methods, given.out, records, rules, given.seed))
+    started, work = start_longbench(Experiment.of(given), records, Rules(given.protocol, given.max_length))
+    work_through([work], deadline)
+    show(started)

@@ -5,14 +5,14 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 from ...inputs.errors import UserError
 from ...inputs.files import digest
 from ...running.answering import Stopping, answers
-from ...running.methods import checked_methods
+from ...running.experiment import Experiment
 from ...running.models import Model
 from ...running.runs import Row, Run
+from ...running.schedule import Work, in_rounds
 from .data import Records
 from .scores import TASKS, Record, score_row
 
@@ -25,7 +25,7 @@ class Rules:
     max_length: int
 
     def prompt(self, model: Model, task: str, text: str) -> list[int]:
-        limit = min(self.max_length, model.context - TASKS[task].new_tokens - _TEMPLATE_ROOM)
+        limit = min(self.max_length, model.context - TASKS[task].new_tokens - model.thinking_tokens - _TEMPLATE_ROOM)
         if limit < 2:
             raise UserError(f"The context of {model.name} is too short for {task}. Leave it out of --tasks.")
         tokens = model.encode(text)
@@ -45,27 +45,37 @@ class Rules:
         return text if self.protocol == "official" else text.strip().split("\n")[0].split("  ")[0]
 
 
-def run_longbench(model: Model, methods: list[str], out: Path, records: Records, rules: Rules, seed: int) -> Run:
-    methods = checked_methods(methods, model.config)
-    samples = {f"{task}/{nth:05}": (task, one) for task, own in records.by_task.items() for nth, one in enumerate(own)}
+def start_longbench(experiment: Experiment, records: Records, rules: Rules) -> tuple[Run, Work]:
+    experiment = experiment.for_task("longbench")
+    model = experiment.model
+    by_task = [
+        {f"{task}/{nth:05}": (task, record) for nth, record in enumerate(listed)}
+        for task, listed in records.by_task.items()
+    ]
+    samples = {sample: pair for named in by_task for sample, pair in named.items()}
     for task in records.by_task:
         rules.prompt(model, task, "")  # refuses a context that is too short
-    settings = model.identity | asdict(rules) | {"methods": methods, "seed": seed, "source": records.source}
-    settings |= {"tasks": {task: len(own) for task, own in records.by_task.items()}, "records": digest(records.by_task)}
-    run = Run.start(out, "longbench", settings, len(samples))
+    settings = asdict(rules) | {"source": records.source, "records": digest(records.by_task)}
+    settings["tasks"] = {task: len(listed) for task, listed in records.by_task.items()}
+    run = experiment.start("longbench", settings, len(samples))
 
     def measure(sample: str, wanted: list[str]) -> Iterator[Row]:
         task, record = samples[sample]
         prompt = rules.prompt(model, task, record["prompt"])
-        for method, text, bits, _ in answers(model, wanted, seed, prompt, rules.stopping(model, task)):
-            prediction = rules.prediction(text)
-            found = {"response": prediction, "score": score_row(task, prediction, record), "bits": bits}
-            yield {"method": method, "sample": sample, "task": task, **found}
+        for answer in answers(experiment, wanted, prompt, rules.stopping(model, task)):
+            prediction = rules.prediction(answer.text)
+            has_its_line = not TASKS[task].is_chat and "\n" in prediction.strip()  # only one line is scored there
+            found = {"response": prediction, "score": score_row(task, prediction, record)}
+            found |= {"cut_off": answer.is_cut_off and not has_its_line, **answer.size}
+            yield {"method": answer.method, "sample": sample, "task": task, **found}
 
-    run.work(list(samples), lambda sample: [sample], measure)
-    if run.is_complete():
-        _export(run, samples)
-    return run
+    def work() -> Work:
+        by_length = [sorted(named, key=lambda sample: len(samples[sample][1]["prompt"])) for named in by_task]
+        yield from run.steps(in_rounds(by_length), lambda sample: [sample], measure)
+        if run.is_complete():
+            _export(run, samples)
+
+    return run, work()
 
 
 def _export(run: Run, samples: dict[str, tuple[str, Record]]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ...inputs import paper
+from ...report.cautions import tasks_that_rank_nothing
 from ...report.comparison import BITS, Comparison, Range, changed_answers, lead
 from ...report.looks import Looks
 from ...report.plots import Figure, quality_against_memory
@@ -32,13 +33,13 @@ def section(run: Run, methods: Methods, against: str) -> Section:
         table.append([*lead(method, rows), *map(percent, parts), percent(rows), comparison.cell(method)])
         if compared and method in paper.LONGBENCH:
             table.append([f"{method}, in the paper", *(f"{figure:.2f}" for figure in paper.LONGBENCH[method]), "-"])
-    counts = run.settings["tasks"]
-    tasks = [["Task", "Records", *methods]]
-    for task in grouped(methods["full"], "task"):
-        tasks.append([task, str(counts[task]), *(percent(grouped(rows, "task")[task]) for rows in methods.values())])
+    tasks, by_task = [["Task", "Records", *methods]], grouped(methods["full"], "task")
+    for task, records in by_task.items():
+        tasks.append([task, str(len(records)), *(percent(grouped(rows, "task")[task]) for rows in methods.values())])
     notes = [
-        f"{sum(counts.values())} records of {run.settings['source']} in {len(counts)} tasks; the full LongBench-E has "
+        f"{len(methods['full'])} records of {run.settings['source']} in {len(by_task)} tasks; the full LongBench-E has "
         f"3,668 in 13. Protocol: {run.settings['protocol']}. The average is the mean of the tasks.",
+        *tasks_that_rank_nothing(methods),
         BITS,
         comparison.note,
     ]

@@ -12,9 +12,10 @@ from ...inputs import downloads, paper, prose
 from ...inputs.errors import UserError
 from ...inputs.files import File, digest, files_in, read_text
 from ...running.answering import Stopping, answers
-from ...running.methods import checked_methods
+from ...running.experiment import Experiment
 from ...running.models import Model
 from ...running.runs import Row, Run
+from ...running.schedule import Work, across_grid
 
 LENGTHS = range(4000, 104_001, 10_000)
 DEPTHS = (0, 11, 22, 33, 44, 56, 67, 78, 89, 100)
@@ -102,9 +103,11 @@ def build_prompt(model: Model, haystack: list[int], length: int, hunt: Hunt) -> 
     return model.encode(_MARKER + text + hunt.lead)
 
 
-def run_needle(model: Model, methods: list[str], out: Path, haystack: str, grid: Grid, seed: int) -> Run:
-    methods = checked_methods(methods, model.config)
-    lengths, depths = grid.within(model.context)
+def start_needle(experiment: Experiment, haystack: str, grid: Grid) -> tuple[Run, Work]:
+    task = "needle" if grid.needles is None else "multi-needle"
+    experiment = experiment.for_task(task)
+    model, seed = experiment.model, experiment.seed
+    lengths, depths = grid.within(model.context - model.thinking_tokens)
     tokens = model.encode(haystack[: 20 * lengths[-1]], special=False)[: lengths[-1]]  # no text has 20 letters a token
 
     def hunt_at(length: int, depth: float) -> Hunt:
@@ -121,15 +124,14 @@ def run_needle(model: Model, methods: list[str], out: Path, haystack: str, grid:
             tokens=model.tokenizer_ends | {model.newline},
             at_once=not hunt.lead,
         )
-        for method, text, bits, _ in answers(model, wanted, seed, prompt, stopping):
-            found = {"response": text.strip(), "score": hunt.score(text), "bits": bits}
-            yield {"method": method, "sample": name(cell), "length": cell[0], "depth": cell[1], **found}
+        for answer in answers(experiment, wanted, prompt, stopping):
+            is_cut_off = answer.is_cut_off and hunt.score(answer.text) < 1 and not hunt.lead
+            found = {"response": answer.text.strip(), "score": hunt.score(answer.text), "cut_off": is_cut_off}
+            place = {"sample": name(cell), "length": cell[0], "depth": cell[1]}
+            yield {"method": answer.method, **place, **found, **answer.size}
 
     build_prompt(model, tokens, lengths[0], hunt_at(lengths[0], depths[0]))  # refuses needles that do not fit
-    cells = list(itertools.product(lengths, depths))
-    settings = model.identity | {"methods": methods, "seed": seed, "haystack": digest(tokens)}
-    settings |= {"lengths": lengths, "depths": depths, "needles": grid.needles}
+    settings = {"haystack": digest(tokens), "lengths": lengths, "depths": depths, "needles": grid.needles}
     settings["essays"] = hashlib.sha256(haystack.encode()).hexdigest() == paper.ESSAYS_SHA256
-    run = Run.start(out, "needle" if grid.needles is None else "multi-needle", settings, len(cells))
-    run.work(cells, lambda cell: [name(cell)], measure)
-    return run
+    run = experiment.start(task, settings, len(lengths) * len(depths))
+    return run, run.steps(across_grid(lengths, depths), lambda cell: [name(cell)], measure)

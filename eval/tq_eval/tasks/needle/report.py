@@ -5,12 +5,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...inputs import paper
+from ...report.cautions import tasks_that_rank_nothing
 from ...report.comparison import BITS, Comparison, Range, changed_answers, lead
 from ...report.looks import Looks, literal
 from ...report.plots import Figure, panels_of, quality_against_memory
-from ...report.scores import Methods, mean
+from ...report.scores import Methods, mean, size_field
 from ...report.table import Section
 from ...running.runs import Run
+
+_COMMON_WORDS = 4 / 11  # the score of an answer with only "a", "and", "in" and "on"
 
 
 def _is_the_papers(run: Run) -> bool:
@@ -36,7 +39,10 @@ def section(run: Run, methods: Methods, against: str) -> Section:
     lengths, depths = run.settings["lengths"], run.settings["depths"]
     grid = f"{len(lengths)} lengths from {lengths[0]:,} to {lengths[-1]:,} tokens, by {len(depths)} depths."
     title = "Needle in a haystack" if needles is None else f"One of {needles} needles"
-    return Section(title, [grid, BITS, comparison.note], table, changed_answers(methods), comparison.every_pair())
+    cautions = tasks_that_rank_nothing(methods, name="the needle", wrong_up_to=_COMMON_WORDS)
+    return Section(
+        title, [grid, *cautions, BITS, comparison.note], table, changed_answers(methods), comparison.every_pair()
+    )
 
 
 def plots(run: Run, methods: Methods, looks: Looks) -> Iterator[tuple[str, Figure]]:
@@ -55,7 +61,7 @@ def _heat_maps(run: Run, methods: Methods, looks: Looks) -> Figure:
             scores[depths.index(row["depth"]), lengths.index(row["length"])] = row["score"]
         image = axes.imshow(scores, vmin=0, vmax=1, cmap="RdYlBu", aspect="auto")
         name = literal(looks.label(method))
-        axes.set_title(f"{name}\n{mean(rows, 'score'):.3f} at {mean(rows, 'bits'):.2f} bits", fontsize=10)
+        axes.set_title(f"{name}\n{mean(rows, 'score'):.3f} at {mean(rows, size_field(run)):.2f} bits", fontsize=10)
         axes.set_xticks(range(len(lengths)), [f"{length / 1000:.3g}k" for length in lengths], fontsize=7)
         axes.set_yticks(range(len(depths)), [f"{depth:g}%" for depth in depths], fontsize=7)
     for axes in panels[len(methods) :]:

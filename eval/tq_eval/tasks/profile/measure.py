@@ -20,7 +20,7 @@ from ...inputs.errors import UserError, first_line
 from ...report.looks import literal
 from ...report.plots import panels_of
 from ...report.table import aligned
-from ...running.methods import FULL, checked_methods
+from ...running.methods import FULL, make_cache
 from ...running.models import Model
 from ...running.prefill import prefilled
 
@@ -57,9 +57,10 @@ def losses(model: Model, methods: list[str], passages_by_kind: dict[str, list[li
     for kind, passage in tqdm(passages, desc="Testing", unit="passage"):
         prefix, scored = torch.tensor([passage], device=network.device).tensor_split([-PAGE], dim=1)
         log_probs = {}
-        for method, reading, _ in prefilled(network, [FULL, *methods], 0, prefix):
-            bits[method] = reading.bits()
-            log_probs[method] = network(scored, **{CACHE_KEYWORD: reading.cache}).logits[0].float().log_softmax(1)
+        for filled in prefilled(network, [FULL, *methods], 0, prefix):
+            for method, reading in filled.readings.items():
+                bits[method] = reading.bits()
+                log_probs[method] = network(scored, **{CACHE_KEYWORD: reading.cache}).logits[0].float().log_softmax(1)
         for method in methods:
             by_token = (log_probs[FULL].exp() * (log_probs[FULL] - log_probs[method])).sum(1)
             divergences[method].setdefault(kind, []).append(float(by_token.mean()))
@@ -83,7 +84,8 @@ def gain_table(widths: list[float], plain: list[Loss], profiled: list[Loss]) -> 
 def run_profile(model: Model, out: Path, text: str | None, widths: list[float]) -> None:
     if not out.parent.is_dir() or out.is_dir():
         raise UserError(f"Cannot write {out}: --out names a file in a folder that exists.")
-    checked_methods([f"turboquant:{bits:g}" for bits in widths], model.config)
+    for bits in widths:  # bad bits fail before any wait
+        make_cache(f"turboquant:{bits:g}", model.config)
     length = passage_length(min(_MOST_TOKENS, model.context))
     texts, tests = built_in_texts(), _built_in_tests(model, length)
     if text is not None:

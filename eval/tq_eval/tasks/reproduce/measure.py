@@ -9,14 +9,16 @@ import torch
 from ...bench.shapes import llama_8b
 from ...inputs import paper
 from ...inputs.errors import UserError
-from ...running.methods import FULL, checked_methods
+from ...running.experiment import Experiment
+from ...running.methods import FULL
 from ...running.models import Model
 from ...running.runs import Run
+from ...running.schedule import work_through
 from ..longbench import lengths
 from ..longbench.data import Records, generated_records, load_records
-from ..longbench.measure import Rules, run_longbench
+from ..longbench.measure import Rules, start_longbench
 from ..longbench.scores import TASKS
-from ..needle.measure import NEW_TOKENS, Grid, read_haystack, run_needle
+from ..needle.measure import NEW_TOKENS, Grid, read_haystack, start_needle
 from .forecast import Forecast, Prompt, Sizes, assumptions
 
 METHODS = [
@@ -31,10 +33,10 @@ class Reproduction:
     def __init__(self, given: Namespace) -> None:
         self.given = given
         self.model = Model.of(given, default=paper.SMALL_MODEL if given.quick else paper.MODEL)
-        self.grid, self.rules = Grid(given.lengths, given.depths), Rules("paper", given.max_length)
+        self.grid, self.rules = Grid(given.lengths, given.depths), Rules(given.protocol, given.max_length)
         if given.quick:
             self.grid = Grid(given.lengths or _QUICK_LENGTHS, given.depths or _QUICK_DEPTHS)
-            self.rules = Rules("paper", min(given.max_length, _QUICK_LENGTHS[-1]))
+            self.rules = Rules(given.protocol, min(given.max_length, _QUICK_LENGTHS[-1]))
 
     def _records(self) -> Records:
         given = self.given
@@ -47,12 +49,12 @@ class Reproduction:
         model, longest = self.model, min(self.rules.max_length, self.model.context)
         needle_lengths, depths = self.grid.within(model.context)
         prompts = [Prompt(length, NEW_TOKENS) for length in needle_lengths] * len(depths)
-        for task, own in lengths_by_task.items():
-            prompts += [Prompt(min(length, longest), TASKS[task].new_tokens) for length in own]
+        for task, counts in lengths_by_task.items():
+            prompts += [Prompt(min(tokens, longest), TASKS[task].new_tokens) for tokens in counts]
         is_chosen = model.dtype_name != "auto"
         dtype_on_a_gpu = model.dtype if is_chosen else model.config.dtype or torch.float32
-        methods = checked_methods(self.given.methods or METHODS, model.config)
-        return Forecast(Sizes.of(model.config, dtype_on_a_gpu), prompts, methods)
+        methods = Experiment.of(self.given, model, METHODS).methods
+        return Forecast(Sizes.of(model.config, dtype_on_a_gpu), prompts, methods, self.given.ratio)
 
     def dry_run(self) -> str:
         """It reads the model's config at most. The paper's model is gated, so its sizes are built in."""
@@ -67,26 +69,29 @@ class Reproduction:
             assumed.append(lengths.ASSUMPTION)
         else:
             forecast = self._forecast(lengths.lengths_of(self._records()))
-        lines = [self.model.name, forecast.summary(), "", "These are assumed, and none is measured on an H100:"]
-        lines += [textwrap.fill(own, 100, initial_indent="- ", subsequent_indent="  ") for own in assumed]
+        lines = [
+            self.model.name,
+            forecast.summary(given.hours),
+            "",
+            "These are assumed, and none is measured on an H100:",
+        ]
+        lines += [textwrap.fill(line, 100, initial_indent="- ", subsequent_indent="  ") for line in assumed]
         return "\n".join([*lines, "", *_for_the_papers_table(forecast)])
 
-    def run(self) -> list[Run]:
+    def run(self, deadline: float | None) -> list[Run]:
         """Every input is read before the model is loaded."""
-        given, model = self.given, self.model
-        methods = checked_methods(given.methods or METHODS, model.config)
+        given, experiment = self.given, Experiment.of(self.given, self.model, METHODS)
         haystack, records = read_haystack(given.haystack or ("builtin" if given.quick else None)), self._records()
-        print(self._forecast(lengths.lengths_of(records)).summary(), flush=True)
-        return [
-            run_needle(model, methods, given.out, haystack, self.grid, given.seed),
-            run_longbench(model, methods, given.out, records, self.rules, given.seed),
-        ]
+        print(self._forecast(lengths.lengths_of(records)).summary(given.hours), flush=True)
+        started = [start_needle(experiment, haystack, self.grid), start_longbench(experiment, records, self.rules)]
+        work_through([work for _, work in started], deadline)
+        return [run for run, _ in started]
 
 
 def _for_the_papers_table(forecast: Forecast) -> list[str]:
     methods = [method for method in paper.LONGBENCH if method != FULL]
-    (least, most), (own_least, own_most) = forecast.hours(), replace(forecast, methods=[FULL, *methods]).hours()
-    cost = f"That takes {own_least:.1f} to {own_most:.1f} hours"
-    if own_least < least and own_most < most:
-        cost += f", and saves {least - own_least:.1f} to {most - own_most:.1f}"
+    (least, most), (table_least, table_most) = forecast.hours(), replace(forecast, methods=[FULL, *methods]).hours()
+    cost = f"That takes {table_least:.1f} to {table_most:.1f} hours"
+    if table_least < least and table_most < most:
+        cost += f", and saves {least - table_least:.1f} to {most - table_most:.1f}"
     return ["For the rows of the paper's own LongBench table, pass:", f"  --methods {','.join(methods)}", f"{cost}."]
