@@ -31,6 +31,7 @@ test-kernels: .venv/everything
 lint: .venv/everything
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
+	.venv/bin/lint-imports --no-cache
 	.venv/bin/mypy
 
 # It installs nothing: it uses the machine's own torch, transformers, Triton, Numba, pytest, pytest-xdist and hypothesis.

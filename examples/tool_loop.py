@@ -19,7 +19,7 @@ for _ in range(5):
     messages.append(message := reply.choices[0].message)
     if not message.tool_calls:
         break
-    for call in (own for own in message.tool_calls if own.type == "function"):
+    for call in (asked for asked in message.tool_calls if asked.type == "function"):
         count = STOCK[json.loads(call.function.arguments)["fruit"]]
         print(f"{call.function.name}({call.function.arguments}) = {count}")
         messages.append({"role": "tool", "tool_call_id": call.id, "content": json.dumps({"count": count})})

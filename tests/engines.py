@@ -32,7 +32,7 @@ class Engine:
 
     def answer(self, *prompts, new_tokens=6, **options):
         """Each prompt's tokens, or its error."""
-        names = [self.manager.add_request(own, max_new_tokens=new_tokens, **options) for own in prompts]
+        names = [self.manager.add_request(prompt, max_new_tokens=new_tokens, **options) for prompt in prompts]
         self.tokens_read = 0
         while self.step():
             pass

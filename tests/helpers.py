@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 from tq_hf import TurboQuantCache
-from tq_hf.compat import CACHE_KEYWORD
+from tq_hf.host.versions import CACHE_KEYWORD
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"

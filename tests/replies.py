@@ -8,10 +8,10 @@ from transformers import AutoConfig, GenerationConfig
 from transformers.cli.serving.utils import Modality
 
 from servers import byte_tokenizer
-from tq_hf.serving.api import fields, gate
-from tq_hf.serving.api.completions import ChatReply
-from tq_hf.serving.api.preparing import Preparer
-from tq_hf.serving.jobs import Capacity
+from tq_hf.server.api import fields, gate
+from tq_hf.server.api.completions import ChatReply
+from tq_hf.server.api.preparing import Preparer
+from tq_hf.server.jobs import Capacity
 
 
 def template_with(call, *, tools="{{ tools | tojson }}", check=""):

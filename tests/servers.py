@@ -35,7 +35,7 @@ class Server:
 def running_server(flags, model, folder, key="none"):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    log, command = folder / "log", [sys.executable, "-m", "tq_hf.serving.command", "--port", str(port), *flags, model]
+    log, command = folder / "log", [sys.executable, "-m", "tq_hf.server.command", "--port", str(port), *flags, model]
     environment = child_environment() | {"HF_ASSETS_CACHE": str(folder / "assets")}
     with (
         log.open("w") as output,
@@ -52,7 +52,9 @@ def running_server(flags, model, folder, key="none"):
 
 def byte_tokenizer(*markers):
     """A token a byte, and a template that shows tools as Hermes models' do."""
-    core = Tokenizer(models.BPE({own: nth for nth, own in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    core = Tokenizer(
+        models.BPE({letter: nth for nth, letter in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
+    )
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     core.add_special_tokens(["<|end|>"])
     core.add_tokens(list(markers))

@@ -67,8 +67,8 @@ def small_fields(config):
             kinds = list({str(kind): kind for kind in value}.values())
             fields[name] = (kinds * 4)[:4]
         elif isinstance(vars(config).get(name), PreTrainedConfig):
-            own = getattr(config, name)
-            fields[name] = {"model_type": own.model_type} | small_fields(own)
+            current = getattr(config, name)
+            fields[name] = {"model_type": current.model_type} | small_fields(current)
     return fields
 
 
@@ -160,7 +160,7 @@ def batching_verdict(model):
                 cache = model(torch.tensor([prompt]), use_cache=True).cache
                 for token in result.generated_tokens[:2]:
                     expected = model(torch.tensor([[token]]), **using(cache)).logits[0, -1]
-            if not min(relative_error(own, expected) for own in torch.cat(seen[-2:])) < 0.01:
+            if not min(relative_error(row, expected) for row in torch.cat(seen[-2:])) < 0.01:
                 return "WRONG in a batch"
     return "batched"
 

@@ -48,6 +48,12 @@ def test_one_module_uses_each_librarys_private_parts(pattern, owner):
     assert users == [PACKAGES[1] / owner]
 
 
+def test_only_three_folders_use_the_private_parts_of_transformers():
+    pattern = r"^\s*from transformers\.|\b(model|config|GenerationMixin)\._[a-z]|\(model\)\._[a-z]"
+    users = [file for file in PACKAGES[0].rglob("*.py") if re.search(pattern, file.read_text(), re.MULTILINE)]
+    assert {file.relative_to(PACKAGES[0]).parts[0] for file in users} == {"host", "batching", "server"}
+
+
 def test_the_harness_reaches_the_library_only_through_its_interface():
-    used = {other for name, own in imports().items() if name.startswith("tq_eval") for other in own}
+    used = {other for name, imported in imports().items() if name.startswith("tq_eval") for other in imported}
     assert {name for name in used if name.startswith("tq_hf")} == {"tq_hf.internals"}

@@ -17,19 +17,19 @@ from tq_eval.running.models import Model
 from tq_eval.running.prefill import _Tee
 from tq_eval.tasks.profile.measure import passage_length
 from tq_hf import TurboQuantCache
-from tq_hf.serving.engine.basis import calibrate
-from tq_hf.spec.cache import CacheSpec
+from tq_hf.batching.basis import calibrate
+from tq_hf.cache.spec import CacheSpec
 from tq_kernels.format import PAGE
 from tq_kernels.store import Count
 
 
 def with_basis(cache, basis):
-    for index, own in basis.items():
+    for index, fields in basis.items():
         layer = cache.layers[index]
-        _, heads, channels = own["order"].shape
+        _, heads, channels = fields["order"].shape
         layer.lazy_initialization(*torch.empty(2, 1, heads, 0, channels // 2))
         layer.store.count(Count.FITTED).fill_(1)
-        for name, tensor in own.items():
+        for name, tensor in fields.items():
             getattr(layer.store.rows, name).copy_(tensor)
     return cache
 
@@ -40,8 +40,8 @@ def divergences(network, passage, caches):
     network(tokens[:, :-PAGE], cache=_Tee(network.config, [full, *caches.values()]), logits_to_keep=1)
     expected = network(tokens[:, -PAGE:], cache=full).logits.log_softmax(2)
     for name, cache in caches.items():
-        own = network(tokens[:, -PAGE:], cache=cache).logits.log_softmax(2)
-        yield name, float((expected.exp() * (expected - own)).sum(2).mean())
+        actual = network(tokens[:, -PAGE:], cache=cache).logits.log_softmax(2)
+        yield name, float((expected.exp() * (expected - actual)).sum(2).mean())
 
 
 @torch.no_grad()
@@ -63,7 +63,7 @@ def main():
             for name, divergence in divergences(model.network, passage, caches):
                 measured[name][kind].append(divergence)
     for name, by_kind in measured.items():
-        means = {kind: statistics.fmean(own) for kind, own in by_kind.items()}
+        means = {kind: statistics.fmean(divergences) for kind, divergences in by_kind.items()}
         cells = [f"{kind} {mean:.2g}" for kind, mean in means.items()]
         print(*name, *cells, f"geometric mean {statistics.geometric_mean(means.values()):.3g}", sep="\t")
 

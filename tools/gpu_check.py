@@ -26,7 +26,9 @@ class Part(NamedTuple):
     def commands(self, folder: Path) -> list[list[str]]:
         pytest = [sys.executable, "-m", "pytest", "-v", "-n", "auto", "--maxprocesses", "12"]
         bench = [sys.executable, "-m", "tq_eval", "bench", "--out", str(folder), "--parts"]
-        return [[*command, *own] for command, own in ((pytest, self.tests), (bench, self.timings)) if own]
+        return [
+            [*command, *arguments] for command, arguments in ((pytest, self.tests), (bench, self.timings)) if arguments
+        ]
 
 
 _ON_GPU, _SWEEPS = "(triton or gpu)", "(every_recipe_and_head_size or every_width)"

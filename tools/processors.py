@@ -57,8 +57,8 @@ def _shuffled_bytes(emit, table, indices, *, first_missing):
 def _multishifted(emit, places, source):
     """Each byte is the eight bits from its place on, in its own 64 bits, which wrap around."""
     builder, quads = emit.builder, emit.builder.bitcast(source, vector(INT64, 8))
-    own = emit.shuffle(quads, [lane // 8 for lane in range(64)])
-    return builder.trunc(emit.call("fshr", own, own, builder.zext(places, own.type)), source.type)
+    quad = emit.shuffle(quads, [lane // 8 for lane in range(64)])
+    return builder.trunc(emit.call("fshr", quad, quad, builder.zext(places, quad.type)), source.type)
 
 
 _MEANINGS = {
@@ -100,7 +100,7 @@ def in_floats(monkeypatch):
 
 
 def without_bytes(monkeypatch):
-    _offer(monkeypatch, [own for own in NATIVE if own.per_word == 1])
+    _offer(monkeypatch, [instructions for instructions in NATIVE if instructions.per_word == 1])
 
 
 def use_only(monkeypatch, instructions):

@@ -51,7 +51,7 @@ def main():
     given = parser.parse_args()
     model = Model(given.model)
     by_kind = passages_by_kind(model, Path(os.environ["TQ_DATA"]), passage_length(given.tokens))
-    passages = {kind: own[: given.passages] for kind, own in by_kind.items()}
+    passages = {kind: of_kind[: given.passages] for kind, of_kind in by_kind.items()}
     with tempfile.TemporaryDirectory() as folder:
         profile = given.profile or str(Path(folder, "profile"))
         if not given.profile:

@@ -25,11 +25,11 @@ def make_store(
     backend, *, rows=1, pages=3, tail=400, dim=32, value_dim=None, head_bits=(4,), dtype=torch.float32, **options
 ):
     """Its pages are shuffled among the rows, and hold NaN scales until they are written."""
-    device, blocks = torch.device(device_for(backend)), []
+    device, strips = torch.device(device_for(backend)), []
     for bits in head_bits:
         checked = Options.checked(bits=bits, **options)
-        blocks += checked.recipe.codecs(checked.ceilings, dim, value_dim or dim)
-    plan, recipe = plan_of(blocks), checked.recipe
+        strips += checked.recipe.codecs(checked.ceilings, dim, value_dim or dim)
+    plan, recipe = plan_of(strips), checked.recipe
     pool = Pool.empty(Codebook.of(plan, [build_tables(codec, 0) for codec in plan.codecs], device), rows * pages + 1)
     pool.pages.fill_(0x7FC0)
     table = torch.randperm(rows * pages + 1)[1:].view(rows, pages).to(device, torch.int32)

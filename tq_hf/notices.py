@@ -39,7 +39,7 @@ class Notices:
 
 
 class QuietNotices(Notices):
-    """For the layers of a measurement, whose pages nobody reads."""
+    """Notices that say nothing, for the layers of a measurement, whose pages nobody reads."""
 
     def warn_once(self, message: str) -> None:
         return

@@ -8,7 +8,7 @@ from torch import Tensor
 from .calls import Attention, Observed, Part, Spans
 from .format import PAGE, Codec
 from .plan import Plan
-from .pool import Blocks, Pool
+from .pool import Pool, Strips
 from .store import Store
 
 # An operation that is ready for one store, and for tensors and spans of one shape, layout and dtype. The store keeps it
@@ -33,7 +33,7 @@ class Backend(ABC):
         return self.why_unfused is None and store.plan not in self.unfused_plans
 
     def most_fused_tokens(self, plan: Plan) -> int:
-        """Of a row. For more, decoding each page once is less work than unpacking it for every few queries."""
+        """The most new tokens of a row that the kernel takes. For more, decoding each page once is less work."""
         return FEWEST_FUSED_TOKENS
 
     def pages_to_try(self, store: Store) -> tuple[int, ...]:
@@ -42,14 +42,14 @@ class Backend(ABC):
 
     @abstractmethod
     def appender(self, store: Store, keys: Tensor, values: Tensor, spans: Spans | None) -> Appender:
-        """To copy new tokens, already in the store's dtype, into their rows' tails."""
+        """An operation to copy new tokens, already in the store's dtype, into their rows' tails."""
 
     @abstractmethod
     def packer(self, store: Store, observed: Observed, spans: Spans | None) -> Packer:
-        """To move the tokens that are due from each row's tail into its pages, fitting its basis the first time."""
+        """An operation to move due tokens from each row's tail into its pages, fitting its basis the first time."""
 
     def attender(self, store: Store, query: Tensor, attention: Attention, spans: Spans | None) -> Attender:
-        """For softmax attention [batch, query heads, queries, value dim], contiguous and in the query's dtype.
+        """An operation for attention [batch, query heads, queries, value dim], contiguous, in the query's dtype.
 
         Of the `attention`, only the mask's tensor and start, the sink logits and the lengths may change.
         """
@@ -66,11 +66,11 @@ class Backend(ABC):
         """For a benchmark: a call that does only attention's kind of multiply-adds, and how many it does."""
         return None
 
-    # For pools whose pages are one block each, outside any store.
+    # For pools whose pages are one strip each, outside any store.
 
     @abstractmethod
-    def unpack(self, blocks: Blocks, codec: Codec, levels: Tensor) -> Tensor:
-        """Float32 coords [blocks, PAGE, coords] of blocks with one leading axis, and scales in bfloat16."""
+    def unpack(self, strips: Strips, codec: Codec, levels: Tensor) -> Tensor:
+        """Float32 coords [strips, PAGE, coords] of strips with one leading axis, and scales in bfloat16."""
 
     @abstractmethod
     def encode(self, pool: Pool, segment: int, start: int, coords: Tensor) -> None:
@@ -79,7 +79,7 @@ class Backend(ABC):
     def score(self, pool: Pool, folded: Tensor) -> Tensor:
         """The products [queries, tokens] of folded [queries, coords] with every token's coords."""
         codec = pool.codebook.plan.codec(0)
-        return folded @ self.unpack(pool.block(0), codec, pool.codebook.tables(codec).levels).flatten(0, 1).T
+        return folded @ self.unpack(pool.strip(0), codec, pool.codebook.tables(codec).levels).flatten(0, 1).T
 
     def pages_to_score(self, folded: Tensor) -> int:
         """How many pages one call of `score` should take, for its float32 temporaries to stay small."""

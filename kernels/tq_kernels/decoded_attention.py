@@ -53,7 +53,7 @@ class _Sight:
         return is_causal and self.length is not None and 1 < query.shape[2] <= len(self.positions)
 
     def mask(self, query: Tensor, query_heads: slice, queries: slice) -> Tensor | None:
-        """For these of the query's heads and tokens. An axis along which it does not vary has size one."""
+        """The mask for these of the query's heads and tokens. An axis along which it does not vary has size one."""
         mask, allowed = self._given_mask(query, query_heads, queries), self._allowed(query, queries)
         if mask is None or allowed is None:
             return allowed if mask is None else mask
@@ -116,23 +116,23 @@ def _attend_heads(backend: Backend, store: Store, query: Tensor, sight: _Sight, 
     step = divide_up(tokens, divide_up(tokens, most_queries))
     for first in range(0, tokens, step):
         queries = slice(first, first + step)
-        own = query[:, query_heads, queries]
+        these_queries = query[:, query_heads, queries]
         if needs_no_mask:
-            seen = keys.shape[2] - tokens + first + own.shape[2]
-            sides, causal = (keys[:, :, :seen], values[:, :, :seen]), newest_causal(own.shape[2], seen)
-            output[:, query_heads, queries] = grouped_sdpa(own, *sides, causal, scale=attention.scale)
+            seen = keys.shape[2] - tokens + first + these_queries.shape[2]
+            sides, causal = (keys[:, :, :seen], values[:, :, :seen]), newest_causal(these_queries.shape[2], seen)
+            output[:, query_heads, queries] = grouped_sdpa(these_queries, *sides, causal, scale=attention.scale)
             continue
         mask = sight.mask(query, query_heads, queries)
         if suits_sdpa:
-            output[:, query_heads, queries] = grouped_sdpa(own, keys, values, mask, scale=attention.scale)
+            output[:, query_heads, queries] = grouped_sdpa(these_queries, keys, values, mask, scale=attention.scale)
         else:
             sink_logits = None if attention.sink_logits is None else attention.sink_logits[query_heads]
             own_attention = attention._replace(mask=mask, sink_logits=sink_logits)
-            output[:, query_heads, queries] = _by_products(own, keys, values, own_attention)
+            output[:, query_heads, queries] = _by_products(these_queries, keys, values, own_attention)
 
 
 def _by_products(query: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
-    """For soft-capping and sink logits, which SDPA cannot express."""
+    """Attention by matrix products, for soft-capping and sink logits, which SDPA cannot express."""
     by_kv_head, by_query_head = (*keys.shape[:2], -1), (*query.shape[:3], -1)
     scaled = (query * attention.scale).reshape(*by_kv_head, query.shape[3])
     scores = (scaled @ keys.mT).view(by_query_head).float()

@@ -1,4 +1,4 @@
-"""The packed format. A block holds one head's keys, or its values, for the PAGE tokens of a page:
+"""The packed format. A strip holds one head's keys, or its values, for the PAGE tokens of a page:
 
 coords[token]   = concatenation over segments of  scale[token] · levels[codes[token]]
 x[token, order] = mean[order] + stretch · (coords[token] @ rotation)
@@ -22,7 +22,7 @@ HIDDEN = -1.0  # as a slot's first key scale: the token is held among the sinks,
 TRIALS = (0.8, 0.9, 1.0, 1.11, 1.25)
 # A fit gives every channel at least this share of the median energy: one that has been quiet may not stay so.
 ENERGY_FLOOR, LEAST_ENERGY = 0.05, 1e-6
-BLOCK_ALIGNMENT = 8  # in words: a GPU loads 16 bytes at a time
+STRIP_ALIGNMENT = 8  # in words: a GPU loads 16 bytes at a time
 
 # A scale of one byte is a bfloat16 without its last SCALE_SHIFT bits, so there are 32 an octave. The byte says how many
 # such steps it lies below the largest of its segment and page, which is the base. The last three bytes are special.
@@ -55,7 +55,7 @@ class Trellis(IntEnum):
 
     @property
     def word_before(self) -> int:
-        """As the int16 of a stream that would come before the first."""
+        """The trellis's start, as the int16 of a stream that would come before the first."""
         return 0xAAAA - (1 << 16) if self is Trellis.MIRRORED else 0
 
 
@@ -97,7 +97,7 @@ def trellis_subset(history: int) -> int:
 class Segment(NamedTuple):
     """An even number of channels that share a code width and one scale a token.
 
-    In a block it takes int16 words [width, channels / 2, LANES]. Down the first axis runs a stream of 16 codes;
+    In a strip it takes int16 words [width, channels / 2, LANES]. Down the first axis runs a stream of 16 codes;
     code `half * GROUPS + group` of stream [i, lane] is channel `half * channels / 2 + i` of token
     `group * LANES + lane`. So one shift of a whole tile of words gives a tensor-core operand, at any width.
 
@@ -138,7 +138,7 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class Codec:
-    """How a block codes vectors of `dim` channels.
+    """How a strip codes vectors of `dim` channels.
 
     Segments take the ranked channels in turn, each under a rotation of its own. A residual one comes last, and
     covers them all again.
@@ -146,7 +146,7 @@ class Codec:
 
     segments: tuple[Segment, ...]
     dim: int
-    centred: bool  # whether the block holds its tokens' mean
+    centred: bool  # whether the strip holds its tokens' mean
 
     def first_coord(self, segment: int) -> int:
         return sum(earlier.channels for earlier in self.segments[:segment])
@@ -205,8 +205,8 @@ class Codec:
         return self.mean_start + self.mean_words
 
     @property
-    def block_words(self) -> int:
-        return round_up(self.used_words, BLOCK_ALIGNMENT)
+    def strip_words(self) -> int:
+        return round_up(self.used_words, STRIP_ALIGNMENT)
 
 
 class Tables(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def private_part(path: str) -> Any:
-    """`path` is as for `pkgutil.resolve_name`: "module" or "module:attribute"."""
+    """The object at this path, which is "module" or "module:attribute"."""
     try:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError) as error:

@@ -1,4 +1,4 @@
-"""Which codec each block of a page has, and where its parts lie."""
+"""Which codec each strip of a page has, and where its parts lie."""
 
 import functools
 import itertools
@@ -15,10 +15,10 @@ Tiers = tuple[tuple[int, int], ...]  # pairs of key and value codec numbers
 
 
 class Entry(NamedTuple):
-    """One segment of one block, as the kernels read it: every field takes four bytes."""
+    """One segment of one strip, as the kernels read it: every field takes four bytes."""
 
     codec: int  # its number in the plan
-    segments: int  # how many the block has
+    segments: int  # how many the strip has
     centred: int
     channels: int
     width: int
@@ -45,23 +45,23 @@ ENTRY_BYTES = _ENTRY.size
 
 
 class Plan:
-    """A page is a run of blocks. In a cache, block 2 · head + side holds that head's keys or values.
+    """A page is a run of strips. In a cache, strip 2 · head + side holds that head's keys or values.
 
     codecs: every codec that the owner uses; plans with the same ones share their constants
-    blocks: the number of each block's codec
+    strips: the number of each strip's codec
     tiers:  the tiers that some head has
     model_tiers: those and the other layers', so that one GPU kernel serves the whole model
 
     Make one with `plan_of`: equal plans are then one object, which is quick to hash.
     """
 
-    def __init__(self, codecs: tuple[Codec, ...], blocks: tuple[int, ...], known_tiers: Tiers) -> None:
+    def __init__(self, codecs: tuple[Codec, ...], strips: tuple[int, ...], known_tiers: Tiers) -> None:
         self.codecs = codecs
-        self.blocks = blocks
-        self.tiers: Tiers = tuple(sorted(set(zip(blocks[KEYS::2], blocks[VALUES::2], strict=False))))
+        self.strips = strips
+        self.tiers: Tiers = tuple(sorted(set(zip(strips[KEYS::2], strips[VALUES::2], strict=False))))
         self.model_tiers: Tiers = tuple(sorted({*self.tiers, *known_tiers}))
-        block_sizes = [codecs[number].block_words for number in blocks]
-        *self.block_offsets, self.page_words = itertools.accumulate(block_sizes, initial=0)
+        strip_sizes = [codecs[number].strip_words for number in strips]
+        *self.strip_offsets, self.page_words = itertools.accumulate(strip_sizes, initial=0)
         # The constants are one rotation for each kind of codec, and then each codec's levels.
         rotation_sizes = {codec.rotation_kind: codec.coords * codec.dim for codec in codecs}
         level_sizes = [len(codec.segments) * codec.level_count for codec in codecs]
@@ -73,16 +73,16 @@ class Plan:
         self.most_segments = max(len(codec.segments) for codec in codecs)
         # A registered operation takes no objects, so a plan reaches it as text.
         described = [(codec.segments, codec.dim, codec.centred) for codec in codecs]
-        self.text = json.dumps([described, blocks, *known_tiers])
+        self.text = json.dumps([described, strips, *known_tiers])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return plan_from_text, (self.text,)
 
-    def codec(self, block: int) -> Codec:
-        return self.codecs[self.blocks[block]]
+    def codec(self, strip: int) -> Codec:
+        return self.codecs[self.strips[strip]]
 
     def head_codecs(self, side: int) -> list[Codec]:
-        return [self.codecs[number] for number in self.blocks[side::2]]
+        return [self.codecs[number] for number in self.strips[side::2]]
 
     def heads_by_codec(self, side: int) -> dict[Codec, list[int]]:
         heads: dict[Codec, list[int]] = {}
@@ -90,9 +90,9 @@ class Plan:
             heads.setdefault(codec, []).append(head)
         return heads
 
-    def entry(self, block: int, index: int) -> Entry:
-        number = self.blocks[block]
-        codec, start = self.codecs[number], self.block_offsets[block]
+    def entry(self, strip: int, index: int) -> Entry:
+        number = self.strips[strip]
+        codec, start = self.codecs[number], self.strip_offsets[strip]
         segment = codec.segments[index]
         return Entry(
             codec=number,
@@ -117,10 +117,10 @@ class Plan:
         )
 
     def entry_bytes(self) -> bytearray:
-        """Entries [blocks, most segments]. A block with fewer segments repeats its last."""
+        """Entries [strips, most segments]. A strip with fewer segments repeats its last."""
         entries = bytearray()
-        for block, index in itertools.product(range(len(self.blocks)), range(self.most_segments)):
-            entries += _ENTRY.pack(*self.entry(block, min(index, len(self.codec(block).segments) - 1)))
+        for strip, index in itertools.product(range(len(self.strips)), range(self.most_segments)):
+            entries += _ENTRY.pack(*self.entry(strip, min(index, len(self.codec(strip).segments) - 1)))
         return entries
 
 
@@ -128,12 +128,12 @@ _interned = once(Plan)
 
 
 def plan_of(
-    blocks: Sequence[Codec], known: Sequence[Codec] = (), known_tiers: Iterable[tuple[Codec, Codec]] = ()
+    strips: Sequence[Codec], known: Sequence[Codec] = (), known_tiers: Iterable[tuple[Codec, Codec]] = ()
 ) -> Plan:
-    """The plan of a page with these blocks. `known` and `known_tiers` are of the plans that share its constants."""
-    codecs = tuple(dict.fromkeys([*known, *blocks]))
+    """The plan of a page with these strips. `known` and `known_tiers` are of the plans that share its constants."""
+    codecs = tuple(dict.fromkeys([*known, *strips]))
     tiers = sorted({(codecs.index(keys), codecs.index(values)) for keys, values in known_tiers})
-    return _interned(codecs, tuple(map(codecs.index, blocks)), tuple(tiers) if len(tiers) > 1 else ())
+    return _interned(codecs, tuple(map(codecs.index, strips)), tuple(tiers) if len(tiers) > 1 else ())
 
 
 def segment_from_json(fields: list[Any]) -> Segment:
@@ -145,6 +145,6 @@ def segment_from_json(fields: list[Any]) -> Segment:
 
 @functools.cache
 def plan_from_text(text: str) -> Plan:
-    described, blocks, *known_tiers = json.loads(text)
+    described, strips, *known_tiers = json.loads(text)
     codecs = [Codec(tuple(map(segment_from_json, segments)), dim, centred) for segments, dim, centred in described]
-    return _interned(tuple(codecs), tuple(blocks), tuple(map(tuple, known_tiers)))
+    return _interned(tuple(codecs), tuple(strips), tuple(map(tuple, known_tiers)))

@@ -17,7 +17,7 @@ class Codebook:
     """A plan on a device. It never changes, so layers and copies of a cache share one.
 
     constants: float32 [plan.constant_count], the codecs' rotations and levels
-    entries:   int32   [blocks, most segments, fields of an Entry]
+    entries:   int32   [strips, most segments, fields of an Entry]
     """
 
     def __init__(self, plan: Plan, constants: Tensor, entries: Tensor) -> None:
@@ -27,18 +27,18 @@ class Codebook:
 
     @classmethod
     def of(cls, plan: Plan, tables: Sequence[Tables], device: torch.device) -> "Codebook":
-        """`tables` goes with plan.codecs."""
+        """A codebook from the tables of each of plan.codecs."""
         codebook = cls.over(plan, torch.zeros(plan.constant_count, dtype=torch.float32, device=device))
-        for codec, own in zip(plan.codecs, tables, strict=True):
-            codebook.tables(codec).levels.copy_(own.levels)
-            codebook.tables(codec).rotation.copy_(own.rotation)
+        for codec, codec_tables in zip(plan.codecs, tables, strict=True):
+            codebook.tables(codec).levels.copy_(codec_tables.levels)
+            codebook.tables(codec).rotation.copy_(codec_tables.rotation)
         return codebook
 
     @classmethod
     def over(cls, plan: Plan, constants: Tensor) -> "Codebook":
-        """It shares these constants."""
+        """A codebook that shares these constants."""
         entries = torch.frombuffer(plan.entry_bytes(), dtype=torch.int32).to(constants.device, copy=True)
-        return cls(plan, constants, entries.view(len(plan.blocks), plan.most_segments, len(Entry._fields)))
+        return cls(plan, constants, entries.view(len(plan.strips), plan.most_segments, len(Entry._fields)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Codebook.over, (self.plan, self.constants)
@@ -56,8 +56,8 @@ class Codebook:
 send_by_value(Codebook)
 
 
-class Blocks(NamedTuple):
-    """Blocks of one codec, with the same leading axes in each field.
+class Strips(NamedTuple):
+    """Strips of one codec, with the same leading axes in each field.
 
     codes:  int16    [..., words of every segment]
     scales: bfloat16 or uint8 [..., segments, PAGE]
@@ -83,24 +83,24 @@ class Pool(NamedTuple):
         """A copy of the first pages, with room for exactly `page_count`."""
         return Pool(self.codebook, torch.nn.functional.pad(self.pages, (0, 0, 0, page_count - len(self.pages))))
 
-    def block(self, block: int) -> Blocks:
-        """A view of this block in every page."""
+    def strip(self, strip: int) -> Strips:
+        """A view of this strip in every page."""
         plan = self.codebook.plan
-        codec = plan.codec(block)
+        codec = plan.codec(strip)
         sizes = [codec.code_words, codec.scale_words, codec.mean_words]
-        codes, scales, mean = self.pages.narrow(1, plan.block_offsets[block], sum(sizes)).split(sizes, dim=1)
+        codes, scales, mean = self.pages.narrow(1, plan.strip_offsets[strip], sum(sizes)).split(sizes, dim=1)
         scales = scales.view(torch.uint8 if codec.bases else torch.bfloat16).unflatten(1, (-1, PAGE))
-        return Blocks(codes, scales, mean.view(torch.bfloat16))
+        return Strips(codes, scales, mean.view(torch.bfloat16))
 
-    def gather(self, blocks: Sequence[int], page_ids: Tensor) -> Blocks:
-        """A copy [blocks, pages, ...] of blocks that share a codec."""
-        fields = zip(*map(self.block, blocks), strict=True)
-        return Blocks(*(torch.stack([view[page_ids] for view in views]) for views in fields))
+    def gather(self, strips: Sequence[int], page_ids: Tensor) -> Strips:
+        """A copy [strips, pages, ...] of strips that share a codec."""
+        fields = zip(*map(self.strip, strips), strict=True)
+        return Strips(*(torch.stack([view[page_ids] for view in views]) for views in fields))
 
-    def scatter(self, blocks: Sequence[int], page_ids: Tensor, contents: Blocks) -> None:
+    def scatter(self, strips: Sequence[int], page_ids: Tensor, contents: Strips) -> None:
         """Undoes `gather`."""
-        for nth, block in enumerate(blocks):
-            for view, field in zip(self.block(block), contents, strict=True):
+        for nth, strip in enumerate(strips):
+            for view, field in zip(self.strip(strip), contents, strict=True):
                 view[page_ids] = field[nth]
 
 

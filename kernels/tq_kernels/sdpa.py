@@ -80,7 +80,7 @@ def _grouped_sdpa(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | No
         return sdpa(query, keys, values, mask, enable_gqa=group > 1)
 
     def by_kv_head(tensor: Tensor) -> Tensor:
-        """[batch, heads, group, ...], or with axes of one where the tensor has no heads."""
+        """The tensor as [batch, heads, group, ...], or with axes of one where the tensor has no heads."""
         return tensor.unflatten(1, (heads, group) if tensor.shape[1] > 1 else (1, 1))
 
     if queries == 1 and shared_mask is None and not options.get("is_causal"):  # the group stands for the queries

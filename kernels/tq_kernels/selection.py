@@ -78,7 +78,7 @@ def backend_for_store(name: str, store: Store, *, ragged: bool = False) -> Backe
 
 
 def backend_for_vectors(pool: Pool) -> Backend:
-    """The best back end that passes its self-check, for a pool whose pages are one block each."""
+    """The best back end that passes its self-check, for a pool whose pages are one strip each."""
     device = pool.pages.device
     backend, why_torch = _best_working(device, lambda backend: self_check.coding_failure(backend, pool))
     if why_torch is not None and device.type in KERNELS_BY_DEVICE:

@@ -70,14 +70,14 @@ def _kind(store: Store) -> Hashable:
 
 
 def storing_failure(backend: Backend, store: Store, *, ragged: bool) -> str | None:
-    """Of `append`, `pack` and `decode`, for stores like this one."""
+    """What goes wrong, if anything, in a trial of `append`, `pack` and `decode`, for stores like this one."""
     key = ("storing", _kind(store), ragged)
     job = "for packing, part 1 of 2"
     return _failure(backend, store.device, key, lambda: _try_storing(backend, store, ragged), job=job)
 
 
 def coding_failure(backend: Backend, pool: Pool) -> str | None:
-    """Of `encode`, `unpack` and `score`, for pools like this one."""
+    """What goes wrong, if anything, in a trial of `encode`, `unpack` and `score`, for pools like this one."""
     device, plan = pool.pages.device, pool.codebook.plan
     return _failure(backend, device, plan, lambda: _try_coding(backend, pool), job="for the index")
 
@@ -115,7 +115,7 @@ def _relative_error(actual: Tensor, expected: Tensor) -> float:
 
 
 def _noise(*shape: int, like: Tensor) -> Tensor:
-    """From a generator of its own, so that the user's random numbers do not depend on what ran before."""
+    """Noise from a generator of its own, so that the user's random numbers do not depend on what ran before."""
     generator = torch.Generator("cpu").manual_seed(sum(shape))
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(like)
 
@@ -143,14 +143,14 @@ def _filled(backend: Backend, like: Store, length: int, ragged: bool) -> Store:
 
 
 def _try_storing(backend: Backend, like: Store, ragged: bool) -> None:
-    own, reference = _filled(backend, like, _TOKENS, ragged), _filled(_REFERENCE, like, _TOKENS, ragged)
+    tested, reference = _filled(backend, like, _TOKENS, ragged), _filled(_REFERENCE, like, _TOKENS, ragged)
     for side, given in zip((KEYS, VALUES), _prompt(like, _TOKENS), strict=True):
         part = Part(side, rows=range(1), heads=range(like.heads), positions=range(_TOKENS))
-        held = _REFERENCE.decode(own, part)
+        held = _REFERENCE.decode(tested, part)
         # Ties may round either way, so the codes are compared by how well they hold the tokens.
         least_error = _relative_error(_REFERENCE.decode(reference, part), given)
         require_close("packing", held, given, 1.2 * least_error + 1e-3)
-        require_close("decoding", backend.decode(own, part), held, _TOLERANCE)
+        require_close("decoding", backend.decode(tested, part), held, _TOLERANCE)
 
 
 def _try_attending(
@@ -173,12 +173,12 @@ def _try_attending(
 def _try_coding(backend: Backend, like: Pool) -> None:
     codec = like.codebook.plan.codec(0)
     levels = like.codebook.tables(codec).levels
-    own, reference = Pool.empty(like.codebook, 1), Pool.empty(like.codebook, 1)
+    tested, reference = Pool.empty(like.codebook, 1), Pool.empty(like.codebook, 1)
     for index, segment in enumerate(codec.segments):
         coords = _noise(segment.channels, PAGE, like=levels)
-        backend.encode(own, index, 0, coords)
+        backend.encode(tested, index, 0, coords)
         _REFERENCE.encode(reference, index, 0, coords)
-    held, folded = _REFERENCE.unpack(own.block(0), codec, levels), _noise(1, codec.coords, like=levels)
-    require_close("encoding", held, _REFERENCE.unpack(reference.block(0), codec, levels), 5 * _TOLERANCE)
-    require_close("unpacking", backend.unpack(own.block(0), codec, levels), held, _TOLERANCE)
-    require_close("scoring", backend.score(own, folded), _REFERENCE.score(own, folded), _TOLERANCE)
+    held, folded = _REFERENCE.unpack(tested.strip(0), codec, levels), _noise(1, codec.coords, like=levels)
+    require_close("encoding", held, _REFERENCE.unpack(reference.strip(0), codec, levels), 5 * _TOLERANCE)
+    require_close("unpacking", backend.unpack(tested.strip(0), codec, levels), held, _TOLERANCE)
+    require_close("scoring", backend.score(tested, folded), _REFERENCE.score(tested, folded), _TOLERANCE)

@@ -67,7 +67,7 @@ class Rows(NamedTuple):
 
     @classmethod
     def empty(cls, plan: Plan, page_table: Tensor, *, sink_slots: int, tail_slots: int, dtype: torch.dtype) -> "Rows":
-        rows, heads = len(page_table), len(plan.blocks) // 2
+        rows, heads = len(page_table), len(plan.strips) // 2
         key_dim, value_dim = plan.codec(KEYS).dim, plan.codec(VALUES).dim
         ranks = torch.cat([torch.arange(dim, device=page_table.device) for dim in (key_dim, value_dim)])
         return cls(

@@ -36,7 +36,7 @@ def mark_static_address(tensor: Tensor) -> None:
 
 
 def forward_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
-    """Those that run before its forward, and after it."""
+    """The hooks that run before a module's forward, and after it."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 

@@ -14,7 +14,7 @@ class Plain(DynamicCache):
 
     def update(self, keys, values, layer_idx, *arguments, **options):
         held, layer = super().update(keys, values, layer_idx, *arguments, **options), self.layers[layer_idx]
-        layer.keys, layer.values = (torch.cat([own[:, :, :4], own[:, :, 4:][:, :, -60:]], 2) for own in held)
+        layer.keys, layer.values = (torch.cat([side[:, :, :4], side[:, :, 4:][:, :, -60:]], 2) for side in held)
         return held
 
 

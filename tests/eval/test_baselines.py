@@ -40,8 +40,8 @@ def test_kivi(bits):
     for start, stop in itertools.pairwise([0, *range(250, 261)]):
         attended = cache.update(keys[:, :, start:stop], values[:, :, start:stop], 0)
         counts = (start // 128 * 128, max(0, start - 128))
-        for own, coded, exact, count in zip(attended, (coded_keys, coded_values), (keys, values), counts, strict=True):
-            assert torch.allclose(own, torch.cat([coded[:, :, :count], exact[:, :, count:stop]], 2), atol=1e-5)
+        for side, coded, exact, count in zip(attended, (coded_keys, coded_values), (keys, values), counts, strict=True):
+            assert torch.allclose(side, torch.cat([coded[:, :, :count], exact[:, :, count:stop]], 2), atol=1e-5)
 
 
 def held(method, keys):
@@ -83,11 +83,11 @@ def test_fp8_rounds_to_three_bits_of_mantissa_and_saturates():
 @pytest.mark.parametrize("method", ["kivi:2", "polarquant", "fp8", "q4_0", "paper-script:2.5"])
 def test_sinks_and_a_window_stay_exact_around_the_methods_own_codes(method):
     keys = torch.randn(1, 1, 4 + 256 + 10, 64)
-    own = held(f"{method}:sinks=4:window=10", keys)
-    assert torch.equal(own[:, :, :4], keys[:, :, :4])
-    assert torch.equal(own[:, :, -10:], keys[:, :, -10:])
-    assert torch.equal(own[:, :, 4:-10], held(method, keys[:, :, 4:-10]))
-    assert relative_error(own, keys) > 0.01
+    with_ends = held(f"{method}:sinks=4:window=10", keys)
+    assert torch.equal(with_ends[:, :, :4], keys[:, :, :4])
+    assert torch.equal(with_ends[:, :, -10:], keys[:, :, -10:])
+    assert torch.equal(with_ends[:, :, 4:-10], held(method, keys[:, :, 4:-10]))
+    assert relative_error(with_ends, keys) > 0.01
 
 
 def test_the_authors_script_keeps_the_prompts_remainder_exact():
@@ -133,8 +133,8 @@ def test_polarquant():
     assert torch.equal(cache.update(keys[:, :, :33], keys[:, :, :33], 0)[0], keys[:, :, :33])
     blocks = [polar(block.tolist()) for block in (keys[0, 0, :32] @ rotation.T).view(-1, 16)]
     expected = torch.tensor([[radius * x for x in direction] for radius, direction in blocks]).view(32, 32) @ rotation
-    for own in cache.update(keys[:, :, 33:], keys[:, :, 33:], 0):
-        assert relative_error(own[0, 0], torch.cat([expected, keys[0, 0, 32:]])) < 1e-3
+    for side in cache.update(keys[:, :, 33:], keys[:, :, 33:], 0):
+        assert relative_error(side[0, 0], torch.cat([expected, keys[0, 0, 32:]])) < 1e-3
 
 
 def snapkv_choice(queries, keys, budget):
@@ -214,9 +214,9 @@ def test_a_shared_prefill_changes_no_methods_logits():
     readings, all_logits = next(prefilled(model, METHODS, 0, tokens[:, :400]))
     for method, shared in readings.items():
         logits = all_logits[method]
-        own = make_cache(method, model.config)
-        assert relative_error(logits, next_logits(model, tokens[:, :400], own)) < 1e-5
-        after = [next_logits(model, tokens[:, 400:], cache) for cache in (shared.cache, own)]
+        sized = make_cache(method, model.config)
+        assert relative_error(logits, next_logits(model, tokens[:, :400], sized)) < 1e-5
+        after = [next_logits(model, tokens[:, 400:], cache) for cache in (shared.cache, sized)]
         assert relative_error(*after) < 1e-5, method
         assert relative_error(after[0], next_logits(model, tokens, make_cache("full", model.config))) > 1e-3, method
 

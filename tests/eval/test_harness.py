@@ -35,9 +35,9 @@ TEXTS = [prose.log(4), "The pilot counted"]
 def harness(model_folder, tmp_path):
     (tmp_path / "texts.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS))
     source = {"data_files": {"test": str(tmp_path / "texts.jsonl")}, "cache_dir": str(tmp_path / "cache")}
-    for name, own in KINDS.items():
+    for name, fields in KINDS.items():
         task = {"task": name, "dataset_path": "json", "dataset_kwargs": source, "test_split": "test"}
-        (tmp_path / f"{name}.yaml").write_text(json.dumps(task | {"doc_to_text": "{{text}}"} | own))
+        (tmp_path / f"{name}.yaml").write_text(json.dumps(task | {"doc_to_text": "{{text}}"} | fields))
     return ("lm-eval", "--model", model_folder, "--include-path", tmp_path, "--out", tmp_path / "out")
 
 

@@ -25,7 +25,7 @@ def test_no_interval_leaves_its_range_or_its_mean(scores, differences, divergenc
         (intervals.of_score_difference, differences, -1, 1),
         (intervals.of_positive, divergences, 1e-300, 1e300),
     ):
-        (low, high), mean = of(tasks), np.mean([np.mean(own) for own in tasks])
+        (low, high), mean = of(tasks), np.mean([np.mean(task) for task in tasks])
         assert lowest <= low <= high <= highest
         assert low - 1e-9 <= mean <= high + 1e-9
 
@@ -67,7 +67,7 @@ def test_tasks_weigh_equally():
 
 
 @pytest.mark.parametrize(
-    ("measure", "own", "other", "cell"),
+    ("measure", "scores", "other", "cell"),
     [
         (Range.SCORE, [0.5, 1, 0], [0.5, 1, 0], "the same on all 3"),
         (Range.SCORE, [0, 1, 0], [1, 1, 0], "too few samples (3)"),
@@ -77,6 +77,6 @@ def test_tasks_weigh_equally():
         (Range.POSITIVE, [-1e-17] * 5, [0] * 5, "none above rounding"),
     ],
 )
-def test_cells(measure, own, other, cell):
-    methods = {"own": [{"x": x} for x in own], "full": [{"x": x} for x in other]}
+def test_cells(measure, scores, other, cell):
+    methods = {"own": [{"x": x} for x in scores], "full": [{"x": x} for x in other]}
     assert Comparison(methods, "full", field="x", measure=measure, form=".2g").cell("own") == cell

@@ -32,7 +32,9 @@ def test_every_official_row_score_is_matched(data, task):
 def test_the_score_command_gives_the_official_averages(data, cli):
     official = json.loads((data / "longbench-scored" / "scores.json").read_text())
     scores = json.loads(cli("score", data / "longbench-scored", "--json"))
-    assert scores == {task: {name: own[name] for name in ("overall", "buckets")} for task, own in official.items()}
+    assert scores == {
+        task: {name: result[name] for name in ("overall", "buckets")} for task, result in official.items()
+    }
 
 
 def test_real_records_load_with_the_official_lengths(data):

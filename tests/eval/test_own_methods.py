@@ -24,8 +24,8 @@ def _importable(monkeypatch, tmp_path):
 def figures(folder, *fields):
     rows = Run.open(folder).rows()
     return {
-        own["method"]: [[row[name] for name in fields] for row in rows if row["method"] == own["method"]]
-        for own in rows
+        first["method"]: [[row[name] for name in fields] for row in rows if row["method"] == first["method"]]
+        for first in rows
     }
 
 

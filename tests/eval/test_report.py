@@ -76,7 +76,7 @@ def test_a_method_keeps_its_colour_whatever_is_beside_it():
         Looks(["fp8", "own:A", "own:B", "kivi:2", "kivi:4", "turboquant:4"], {"kivi": "KIVI"}),
     )
     assert few.of_method("kivi:2")["color"] == many.of_method("kivi:2")["color"] == many.of_method("kivi:4")["color"]
-    assert len({many.of_method(own)["color"] for own in ("fp8", "own:A", "own:B", "kivi:2", "turboquant:4")}) == 5
+    assert len({many.of_method(method)["color"] for method in ("fp8", "own:A", "own:B", "kivi:2", "turboquant:4")}) == 5
     assert many.label("kivi:4") == "KIVI, 4"
 
 
@@ -94,11 +94,11 @@ def test_the_papers_rows_stand_only_beside_its_own_setting(cli, results):
     run = json.loads(file.read_text())
     first, *others = run["settings"]["tasks"]
     counts = {first: paper.LONGBENCH_RECORDS - len(others)} | dict.fromkeys(others, 1)
-    own = {"model": paper.MODEL, "source": "LongBench-E", "protocol": "paper", "tasks": counts}
-    own["max_length"] = paper.LONGBENCH_MAX_LENGTH
+    papers = {"model": paper.MODEL, "source": "LongBench-E", "protocol": "paper", "tasks": counts}
+    papers["max_length"] = paper.LONGBENCH_MAX_LENGTH
 
     def is_shown(**change):
-        file.write_text(json.dumps(run | {"settings": run["settings"] | own | change}))
+        file.write_text(json.dumps(run | {"settings": run["settings"] | papers | change}))
         cli("report", file.parent)
         return "| full, in the paper | 16.00 | 45.29 |" in (file.parent / "report.md").read_text()
 

@@ -9,7 +9,7 @@ from families import BASE, tiny_family
 from helpers import counting_reads, llama_config, packed_tokens, relative_error, tiny_model, using, without_trials
 from tq_eval.bench.shapes import llama_8b
 from tq_hf import TurboQuantCache, enable
-from tq_hf.compat import CACHE_KEYWORD
+from tq_hf.host.versions import CACHE_KEYWORD
 from tq_hf.prefill.chunks import automatic_chunk
 from tq_kernels.allocations import Allocations
 

@@ -12,7 +12,7 @@ from transformers import DynamicCache, pipeline
 from families import tiny_family
 from helpers import digit_tokenizer, packed_tokens, relative_error, tiny_model, using
 from tq_hf import TurboQuantCache, enable
-from tq_hf.compat import CACHE_KEYWORD
+from tq_hf.host.versions import CACHE_KEYWORD
 
 
 def prompt(length=300, seed=0):
@@ -66,7 +66,7 @@ def test_a_pipelines_prompts_and_threads_do_not_meet():
     with enable(model, bits=2), ThreadPoolExecutor(4) as pool:
         piped = generator(texts, max_new_tokens=30, do_sample=False, return_tensors=True)
         assert list(pool.map(answer, prompts)) == alone
-    assert [own[0]["generated_token_ids"] for own in piped] == alone
+    assert [result[0]["generated_token_ids"] for result in piped] == alone
     assert list(map(answer, prompts)) != alone
 
 
@@ -78,8 +78,8 @@ def test_the_callers_cache_is_left_alone_and_remove_restores_everything():
         model.config.to_dict(),
         model.config._attn_implementation,
     )
-    handle, own = enable(model), DynamicCache(config=model.config)
-    assert generate(model, prompt(), **using(own))[CACHE_KEYWORD] is own
+    handle, users = enable(model), DynamicCache(config=model.config)
+    assert generate(model, prompt(), **using(users))[CACHE_KEYWORD] is users
     with pytest.raises(ValueError, match="already enabled"):
         enable(model)
     twin = copy.deepcopy(model)

@@ -99,7 +99,7 @@ def test_a_nan_in_the_pages_or_the_query_reaches_the_output(backend, side):
     if side == "query":
         query[..., 5] = torch.nan
     else:
-        layer.store.pool.block(int(side == "value")).scales[0, :, 50] = torch.nan
+        layer.store.pool.strip(int(side == "value")).scales[0, :, 50] = torch.nan
     assert operations.attend(backend_named(backend), layer.store, query, Attention(0.2)).isnan().all()
 
 
@@ -134,11 +134,11 @@ def test_a_ragged_batch_whose_heads_have_different_codecs(backend):
     operations.append(backend_named(backend), store, keys, values, spans)
     output = operations.attend(backend_named(backend), store, query, Attention(0.2, causal=True), spans)
     for span in spans.spans:
-        own, length = slice(span.first, span.first + span.tokens), before.get(span.row, 0) + span.tokens
-        assert torch.equal(held(store, span.row)[0][:, :, -span.tokens :], keys[:, :, own])
+        places, length = slice(span.first, span.first + span.tokens), before.get(span.row, 0) + span.tokens
+        assert torch.equal(held(store, span.row)[0][:, :, -span.tokens :], keys[:, :, places])
         causal = torch.ones(span.tokens, length, dtype=torch.bool, device=store.device).tril(length - span.tokens)
-        expected = exact_attention(query[:, :, own], *held(store, span.row), causal, 0.2)
-        assert relative_error(output[:, :, own], expected) < TOLERANCE[backend]
+        expected = exact_attention(query[:, :, places], *held(store, span.row), causal, 0.2)
+        assert relative_error(output[:, :, places], expected) < TOLERANCE[backend]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -36,7 +36,7 @@ def round_trip(monkeypatch):
         pool, (levels, rotation) = Pool.empty(codebook, page_count(len(tokens))), codebook.tables(codec)
         for start, stop in zip((0, *cuts), (*cuts, len(tokens)), strict=True):
             pages.write(pool, start, tokens[start:stop].to(device))
-        coords = select_backend(reader, device).unpack(pool.block(0), codec, levels)
+        coords = select_backend(reader, device).unpack(pool.strip(0), codec, levels)
         return (coords @ rotation).flatten(0, 1)[: len(tokens)].cpu()
 
     return run

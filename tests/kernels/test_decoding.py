@@ -20,14 +20,14 @@ def test_any_part_of_a_store_decodes_to_its_tokens(backend, recipe):
     for side, heads, positions in [(KEYS, range(3), range(340)), (VALUES, range(1, 3), range(2, 270))]:
         decoded = backend_named(backend).decode(store, Part(side, range(1, 3), heads, positions)).cpu()
         assert decoded.is_contiguous()
-        for own, row, first in zip(decoded, (1, 2), (40, 240), strict=True):
+        for actual, row, first in zip(decoded, (1, 2), (40, 240), strict=True):
             count = min(lengths[row], positions.stop) - positions.start
             original = given[side][0, heads.start : heads.stop].narrow(1, first + positions.start, count)
-            assert 0 < relative_error(own[:, :count], original) < 0.05
-            assert torch.equal(own[:, 0], original[:, 0])  # a sink
-            assert not own[:, count:].any()
+            assert 0 < relative_error(actual[:, :count], original) < 0.05
+            assert torch.equal(actual[:, 0], original[:, 0])  # a sink
+            assert not actual[:, count:].any()
             reference = held(store, row)[side][0, heads.start : heads.stop].narrow(1, positions.start, count)
-            assert relative_error(own[:, :count], reference) < 1e-5
+            assert relative_error(actual[:, :count], reference) < 1e-5
 
 
 @pytest.mark.parametrize(("batch", "queries"), [(2, 1), (1, 5), (2, 5)])

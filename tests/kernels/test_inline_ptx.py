@@ -25,11 +25,11 @@ def run_ptx(assembly, registers):
         return value.astype(np.float16).view(np.uint32)
 
     def lop3(a, b, c, table):
-        (formula,) = (own for own in FORMULAS if own(0xF0, 0xCC, 0xAA) & 0xFF == table[0])
+        (formula,) = (candidate for candidate in FORMULAS if candidate(0xF0, 0xCC, 0xAA) & 0xFF == table[0])
         return formula(a, b, c)
 
     def prmt(a, b, selectors):
-        both = np.concatenate([own.view(np.uint8).reshape(-1, 4) for own in (a, b)], 1)
+        both = np.concatenate([operand.view(np.uint8).reshape(-1, 4) for operand in (a, b)], 1)
         return both[:, [int(selectors[0]) >> 4 * place & 7 for place in range(4)]].copy().view(np.uint32)[:, 0]
 
     operations = {
@@ -74,5 +74,5 @@ def test_the_inline_ptx_follows_the_trellis(width):
     *others, path = pack_planes(by_code(codes), width)
     words = [path, *(torch.nn.functional.pad(path, (16 * back, -16 * back)) for back in (1, 2)), *others]
     for code in range(16):
-        registers = {f"${number}": own.numpy().view(np.uint32) for number, own in enumerate(words, start=1)}
+        registers = {f"${number}": word.numpy().view(np.uint32) for number, word in enumerate(words, start=1)}
         assert np.array_equal(run_ptx(trellis_assembly(width, curve, code), registers), expected[code])

@@ -173,17 +173,17 @@ def test_integer_sums_do_not_overflow_when_every_term_is_at_its_largest(toleranc
     layer = build("numba", 256, LONG, recipe=one_width(width, window=0, sinks=0))
     store = layer.store
     for side in (0, 1):
-        store.pool.block(side).codes.fill_(-1)  # the top level everywhere
-        store.pool.block(side).scales.fill_(1.0)
-        store.pool.block(side).mean.zero_()
-    store.pool.block(0).codes[:, ::16] = 0  # but for some keys, so that the scores differ
-    store.pool.block(1).scales[:, :, ::16] = 0.5
+        store.pool.strip(side).codes.fill_(-1)  # the top level everywhere
+        store.pool.strip(side).scales.fill_(1.0)
+        store.pool.strip(side).mean.zero_()
+    store.pool.strip(0).codes[:, ::16] = 0  # but for some keys, so that the scores differ
+    store.pool.strip(1).scales[:, :, ::16] = 0.5
     check("numba", layer, query_of_equal_coords(store), scale=0.01, tolerance=tolerance)
 
 
 def test_scores_do_not_saturate_when_neighbouring_terms_are_at_their_largest(tolerance):
     layer = centred(256, LONG, recipe=one_width(3, window=0, sinks=0))
-    keys = layer.store.pool.block(0)
+    keys = layer.store.pool.strip(0)
     keys.codes.fill_(-1)
     keys.scales.uniform_(0, 1)  # so that the weights depend on the size of the sums
     check("numba", layer, query_of_equal_coords(layer.store), scale=0.01, tolerance=tolerance)
@@ -196,7 +196,7 @@ def test_a_nan_reaches_the_output_through_bytes(side):
     if side == "query":
         query[..., 5] = torch.nan
     else:
-        layer.store.pool.block(int(side == "value")).scales[3, :, 50] = torch.nan
+        layer.store.pool.strip(int(side == "value")).scales[3, :, 50] = torch.nan
     assert attended(layer, query).isnan().all()
 
 

@@ -24,8 +24,8 @@ def assert_same_packing(store, reference, keys, start=0):
     # Rounding settles a few ties the other way, which is far less than the error of either.
     error = relative_error(held(reference)[0][:, :, start:], keys[:, :, start:])
     assert 0 < error < 0.5
-    for own, expected in zip(held(store), held(reference), strict=True):
-        assert relative_error(own, expected) < 0.1 * error
+    for actual, expected in zip(held(store), held(reference), strict=True):
+        assert relative_error(actual, expected) < 0.1 * error
 
 
 @pytest.mark.parametrize("backend", KERNELS)
@@ -65,8 +65,8 @@ def test_each_row_of_a_ragged_batch_is_packed_as_if_alone_and_each_head_by_its_c
     add(backend, store, keys, values, query, spans=spans)
     assert store.count(Count.PACKED).tolist() == [0, 256, 128, 0]
     for span in spans.spans:
-        alone, own = make_store("torch", dim=16, head_bits=(2.5, 7)), slice(span.first, span.first + span.tokens)
-        add("torch", alone, keys[:, :, own], values[:, :, own], query[:, :, own])
+        alone, places = make_store("torch", dim=16, head_bits=(2.5, 7)), slice(span.first, span.first + span.tokens)
+        add("torch", alone, keys[:, :, places], values[:, :, places], query[:, :, places])
         assert relative_error(torch.stack(held(store, span.row)), torch.stack(held(alone))) < 0.01
     coarse, fine = (relative_error(held(store, 1)[0][:, head], keys[:, head, 230:]) for head in (0, 1))
     assert 0 < 8 * fine < coarse
@@ -127,10 +127,10 @@ def test_a_ring_keeps_its_newest_pages_and_never_codes_those_that_it_cannot_hold
     (keys, values), query = uneven(2, 1, 1, 660, 32), torch.randn(1, 2, 1, 32, device=store.device)
     for part in (slice(530), slice(530, None)):  # four pages are due at once, and then a fifth
         add(backend, store, keys[:, :, part], values[:, :, part])
-    own = [operations.read(backend_named(backend), store, side, 384, 660) for side in (0, 1)]
-    assert 0 < relative_error(own[0], keys[:, :, 384:]) < 0.03
+    actual = [operations.read(backend_named(backend), store, side, 384, 660) for side in (0, 1)]
+    assert 0 < relative_error(actual[0], keys[:, :, 384:]) < 0.03
     output = operations.attend(backend_named(backend), store, query, Attention(0.2, lookback=260, lengths=(660,)))
-    assert relative_error(output, exact_attention(query, *(side[:, :, -260:] for side in own), scale=0.2)) < 3e-3
+    assert relative_error(output, exact_attention(query, *(side[:, :, -260:] for side in actual), scale=0.2)) < 3e-3
 
 
 @pytest.mark.parametrize("backend", ["torch", "numba", TRITON])
@@ -138,7 +138,7 @@ def test_scales_of_one_byte_keep_their_values_when_a_cropped_page_gets_larger_to
     store = make_store(backend, pages=1, dim=16, head_bits=(3.9,), window=0, sinks=1)
     keys, values = torch.randn(2, 1, 1, 128, 16) * torch.logspace(0, 0.5, 128)[:, None]
     add(backend, store, keys, values)
-    assert store.pool.block(0).scales.dtype == torch.uint8
+    assert store.pool.strip(0).scales.dtype == torch.uint8
     crop_rows(store, packed=128, kept=40)
     before = held(store)
     values[:, :, 90] = torch.nan
@@ -148,6 +148,6 @@ def test_scales_of_one_byte_keep_their_values_when_a_cropped_page_gets_larger_to
         assert relative_error(after[side][:, :, :40], before[side]) < 1e-5
     assert relative_error(after[0][:, :, 40:], 9 * keys[:, :, 40:]) < 0.25
     assert after[1].isnan().any(3).flatten().nonzero().tolist() == [[90]]
-    assert (read_scales(store.pool.block(0))[store.rows.page_table[0, 0], 0] < 0).nonzero().tolist() == [
+    assert (read_scales(store.pool.strip(0))[store.rows.page_table[0, 0], 0] < 0).nonzero().tolist() == [
         [0]
     ]  # the sink

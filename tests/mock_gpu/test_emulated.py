@@ -42,10 +42,10 @@ def unchecked(monkeypatch):
 def test_the_readme_and_a_second_turn(mock_gpu, emulator, model, capability, max_cache_len):
     gpu = mock_gpu(capability, multiprocessors=1, execute=emulator)
     sizes = {"prompt": 200, "turn": 512, "new_tokens": 2, "max_cache_len": max_cache_len}
-    own, cache = scenarios.two_turns(model, **sizes)
+    actual, cache = scenarios.two_turns(model, **sizes)
     assert cache.describe().rows[0][1:4] == ("fused" if capability >= 80 else "chunked", "triton", 640)
     assert ("attend" in {launch.kernel.name for launch in gpu.launches}) == (capability >= 80)
-    assert relative_error(own, scenarios.two_turns(model, **sizes, backend="torch")[0]) < 2e-3
+    assert relative_error(actual, scenarios.two_turns(model, **sizes, backend="torch")[0]) < 2e-3
 
 
 @pytest.mark.parametrize(("capability", "bits"), [(80, 4), (90, 4), (90, 2.5), (80, 3)])
@@ -53,17 +53,19 @@ def test_every_kernel_in_llamas_shapes(mock_gpu, emulator, unchecked, monkeypatc
     mock_gpu(capability, multiprocessors=2, execute=emulator)  # two programs fit each side's basis at once
     backend, real = select_backend("triton", CPU), (torch.arange(330) >= 3)[None]
     keys, values, query = (uneven(1, heads, 330, 128).bfloat16() for heads in (1, 1, 4))
-    own, reference = (make_store("torch", tail=330, dim=128, head_bits=(bits,), dtype=torch.bfloat16) for _ in range(2))
-    add("triton", own, keys, values, query[:, :, -8:], real)
+    tested, reference = (
+        make_store("torch", tail=330, dim=128, head_bits=(bits,), dtype=torch.bfloat16) for _ in range(2)
+    )
+    add("triton", tested, keys, values, query[:, :, -8:], real)
     add("torch", reference, keys, values, query[:, :, -8:], real)
-    assert torch.equal(own.rows.counts, reference.rows.counts)
+    assert torch.equal(tested.rows.counts, reference.rows.counts)
     for side in (KEYS, VALUES):
         if bits == 4:
-            assert relative_error(held(own)[side], held(reference)[side]) < 0.01
+            assert relative_error(held(tested)[side], held(reference)[side]) < 0.01
         else:  # one tie in a trellis changes a token's whole path, so the codes are compared by their error
-            errors = [relative_error(held(store)[side], (keys, values)[side]) for store in (own, reference)]
+            errors = [relative_error(held(store)[side], (keys, values)[side]) for store in (tested, reference)]
             assert errors[0] == pytest.approx(errors[1], rel=0.01)
-        assert relative_error(operations.read(backend, own, side, 2, 330), held(own)[side][:, :, 2:]) < 3e-3
+        assert relative_error(operations.read(backend, tested, side, 2, 330), held(tested)[side][:, :, 2:]) < 3e-3
 
     draft = torch.ones(3, 330, dtype=torch.bool).tril(327) & real
     for count, mask, unshared_splits in [
@@ -74,8 +76,8 @@ def test_every_kernel_in_llamas_shapes(mock_gpu, emulator, unchecked, monkeypatc
     ]:
         monkeypatch.setattr("tq_kernels.triton_backend.steps._MOST_UNSHARED_SPLITS", unshared_splits)
         own_query, mask = 0.3 * query[:, :, :count], None if mask is None else mask[None, None]
-        output = operations.attend(backend, own, own_query, Attention(0.09, mask))
-        assert relative_error(output, exact_attention(own_query, *held(own), mask, 0.09)) < 4e-3
+        output = operations.attend(backend, tested, own_query, Attention(0.09, mask))
+        assert relative_error(output, exact_attention(own_query, *held(tested), mask, 0.09)) < 4e-3
 
 
 def test_the_tiers_of_a_ragged_batch_run_in_one_launch(mock_gpu, emulator, unchecked):

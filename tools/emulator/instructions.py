@@ -83,7 +83,7 @@ def move(program, instruction):
     elif isinstance(source, tuple):
         part = size // len(source)
         program.write(
-            target, sum(low_bits(program.read(own), part) << part * index for index, own in enumerate(source))
+            target, sum(low_bits(program.read(register), part) << part * index for index, register in enumerate(source))
         )
     else:
         program.write(target, low_bits(program.read(source), size))
@@ -190,8 +190,8 @@ def multiply_matrices(program, instruction):
     product = np.block([[top_left, top_right], [bottom_left, bottom_right]]) @ np.block(list(map(tile, right))).mT
     parts = [product[:, rows : rows + 8, column::2].reshape(-1) for rows in (0, 8) for column in (0, 1)]
     sums = [part + to_numbers(program.read(addend), "f32") for part, addend in zip(parts, addends, strict=True)]
-    for target, own in zip(targets, sums, strict=True):
-        program.write(target, to_bits(own, "f32"))
+    for target, total in zip(targets, sums, strict=True):
+        program.write(target, to_bits(total, "f32"))
 
 
 def _registers(operand):

@@ -34,8 +34,8 @@ class Program:
         return self.read(base.strip()).astype(np.int64) + int(offset or "0", 0)
 
     def access(self, threads=None):
-        own = self.threads[self.active if threads is None else threads]
-        return Access(self.number, own, self.block_barriers, self.warp_barriers, self.is_ordered)
+        chosen = self.threads[self.active if threads is None else threads]
+        return Access(self.number, chosen, self.block_barriers, self.warp_barriers, self.is_ordered)
 
     def run(self, observer=None):
         """Threads that branch ahead wait there for the others."""

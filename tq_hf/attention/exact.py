@@ -6,13 +6,10 @@ from tq_kernels.sdpa import grouped_sdpa, newest_causal, takes_flash
 
 from .call import AttentionCall
 from .masks import is_only_causal
+from .stand_ins import Step
 
 
-class ExactStep:
-    filled: int | None = None
-    is_decoded = False
-    eager_query: Tensor | None = None
-
+class ExactStep(Step):
     def __init__(self, keys: Tensor, values: Tensor, *, layer: int) -> None:
         self.tokens, self.layer = (keys, values), layer
 
@@ -28,6 +25,3 @@ class ExactStep:
             if is_only_causal(call.mask, new_tokens=new_tokens, filled=filled, layer=self.layer):
                 return grouped_sdpa(query, keys, values, newest_causal(new_tokens, filled), scale=call.scale)
         return call.over(keys, values)
-
-    def observe(self, call: AttentionCall) -> None:
-        return

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import eager_mask
 
+from ..host.private import attention_name, private_part, takes_attention_functions
 from .stand_ins import attend
 
 NAME = "tq_hf"
@@ -14,7 +14,7 @@ NAME = "tq_hf"
 
 def is_needed(model: Any) -> bool:
     config = model.config.get_text_config(decoder=True)
-    if config._attn_implementation != "eager" or not model._supports_attention_backend:
+    if attention_name(config) != "eager" or not takes_attention_functions(model):
         return False
     has_sinks = any(isinstance(getattr(module, "sinks", None), Tensor) for module in model.modules())
     return has_sinks or bool(vars(config).get("attn_logit_softcapping"))
@@ -22,7 +22,7 @@ def is_needed(model: Any) -> bool:
 
 def register() -> None:
     AttentionInterface.register(NAME, _attention)
-    AttentionMaskInterface.register(NAME, eager_mask)
+    AttentionMaskInterface.register(NAME, private_part("masking_utils", "eager_mask", "enable for this model"))
 
 
 def _attention(

@@ -7,7 +7,7 @@ in `__torch_dispatch__` it would drop the gradients of the new tokens.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,23 +19,31 @@ from tq_kernels.torch_private import tensor_without_storage, tree_map_only, with
 from .call import AttentionCall
 
 
-class Step(Protocol):
-    """What one `update` of a layer returned."""
+class Step:
+    """What one `update` of a layer returned. This one attends exactly to the keys and values that it is given."""
 
-    filled: int | None  # how many of the stand-ins' tokens exist, if that is known and the rest are spare room
-    is_decoded: bool  # once it is, its tokens may have been written to
-    eager_query: Tensor | None  # that has met the keys in a matrix product. `observe` will then follow `dense`
+    filled: int | None = None  # how many of the stand-ins' tokens exist, if that is known and the rest are spare room
+    is_decoded = False  # once it is, its tokens may have been written to
+    eager_query: Tensor | None = None  # that has met the keys in a matrix product. `observe` will then follow `dense`
 
-    def dense(self, side: int) -> Tensor: ...
+    def __init__(self, keys: Tensor, values: Tensor) -> None:
+        self.tokens = keys, values
 
-    def attend(self, call: AttentionCall) -> Tensor: ...
+    def dense(self, side: int) -> Tensor:
+        return self.tokens[side]
+
+    def attend(self, call: AttentionCall) -> Tensor:
+        return call.over(*self.tokens)
 
     def observe(self, call: AttentionCall) -> None:
-        """Called after `attend`: the first place where a cache can see queries and padding."""
+        """Called after `attend`, which is the first place where a cache can see queries and padding."""
 
 
 class StandIn(Tensor):
-    """[batch, heads, tokens, dim], or that with heads repeated: as an axis after them, or merged into them."""
+    """A layer's keys or values [batch, heads, tokens, dim].
+
+    Repeated heads are an axis after those, or merged into them.
+    """
 
     step: Step
     side: int
@@ -84,7 +92,7 @@ def _stand_in(step: Step, side: int, heads: int, sizes: tuple[int, ...], dtype: 
 
 
 def stand_ins(step: Step, keys: Tensor, values: Tensor, tokens: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """For `tokens` tokens that are otherwise shaped like these keys and values."""
+    """Stand-ins for `tokens` tokens that are otherwise shaped like these keys and values."""
     batch, heads, _, key_dim = keys.shape
     return (
         _stand_in(step, KEYS, heads, (batch, heads, tokens, key_dim), dtype, keys.device),

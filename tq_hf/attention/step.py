@@ -15,6 +15,7 @@ from ..notices import Notices
 from ..spec.layers import LayerSpec
 from .call import AttentionCall
 from .masks import is_only_causal
+from .stand_ins import Step
 
 _SLOW = (
     "TurboQuantCache is decoding each layer for attention, which is right and stays small, but is slow. "
@@ -32,10 +33,10 @@ class Owner(Protocol):
     path: str  # how attention last ran
 
     def pack(self, observed: Observed, *, new_tokens: int) -> Store | None:
-        """Returns the store that has the step's tokens from now on, if that is another."""
+        """Pack what is due. Returns the store that has the step's tokens from now on, if that is another."""
 
 
-class LayerStep:
+class LayerStep(Step):
     """The new tokens are in the store already. The stand-ins cover the positions `start` to `stop` - 1.
 
     length:    the layer's, new tokens included. None in a graph, which must not depend on it.
@@ -44,8 +45,6 @@ class LayerStep:
     is_traced: whether torch.compile is tracing the step
     """
 
-    is_decoded = False
-    eager_query: Tensor | None = None
     is_stale = False  # once the layer has taken more tokens
     _is_packed = _is_unpadded = False
     _decoded: tuple[Tensor, Tensor] | None = None
@@ -108,7 +107,7 @@ class LayerStep:
         return output
 
     def _needs_no_mask(self, call: AttentionCall) -> bool:
-        """For a long step that follows others, and whose tokens are all still in the tail."""
+        """Whether this is a long, later step whose mask is merely causal, and whose tokens are still in the tail."""
         if self.new_tokens <= FEWEST_FUSED_TOKENS or call.mask is None or self.filled is None:
             return False
         if self.filled == self.new_tokens or self._is_packed or self.layer.spec.sliding_size is not None:

@@ -9,8 +9,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from transformers import DynamicCache
 
-from ..spec.cache import CacheSpec
-from ..spec.shapes import read_zeros, shape_of_exact
+from ..cache.spec import CacheSpec
+from ..host.running import read_zeros
+from ..spec.shapes import shape_of_exact
 from ..spec.sizes import cache_bytes
 from .free import free_bytes
 from .needs import Demand, Needs
@@ -35,7 +36,7 @@ class _Room(NamedTuple):
 
 
 class Budget:
-    """It is for one state of the model's config and dtypes.
+    """Chooses the specs of caches, for one state of the model's config and dtypes.
 
     spec_with: makes a spec from the options that differ from the user's
     """
@@ -103,7 +104,7 @@ class Budget:
         return held
 
     def _spec(self, bits: float) -> CacheSpec | None:
-        """None if the heads are too small for so few bits."""
+        """The spec at so many bits, or None if the heads are too small for them."""
         if bits not in self._specs:
             spec: CacheSpec | None
             try:

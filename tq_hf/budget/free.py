@@ -35,7 +35,9 @@ def _free_on_host() -> int:
 
 def _free_in_control_groups() -> Iterator[int]:
     """A container's limit is lower than its machine's memory, and a process that passes it is killed."""
-    for membership in _MEMBERSHIPS.read_text().splitlines() if _MEMBERSHIPS.exists() else []:
+    if not _MEMBERSHIPS.exists():
+        return
+    for membership in _MEMBERSHIPS.read_text().splitlines():
         _, controller, name = membership.split(":", 2)
         if controller not in _GROUP_FIELDS:
             continue

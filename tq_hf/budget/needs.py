@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedConfig
 
+from ..host.config import model_shape
 from ..prefill.prompt import rows_and_tokens
-from ..spec.model import model_shape
 
 
 class Demand(NamedTuple):
@@ -53,7 +53,7 @@ def needs_of(model: Any, generation: Any, arguments: dict[str, Any], main: Deman
 
 
 def _values_a_token(config: PreTrainedConfig) -> int:
-    """In one layer of a cache whose model cannot be run alone to show its shapes."""
+    """A token's values in one layer of a cache whose model cannot be run alone to show its shapes."""
     shape = model_shape(config)
     if latent := vars(config).get("kv_lora_rank"):
         return latent + config.qk_rope_head_dim

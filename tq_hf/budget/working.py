@@ -8,10 +8,12 @@ from transformers import DynamicCache, PreTrainedConfig
 from tq_kernels.allocations import Allocations
 from tq_kernels.selection import select_backend
 
-from ..spec.cache import CacheSpec
+from ..cache.spec import CacheSpec
+from ..host.config import has_experts, model_shape
+from ..host.private import attention_name
+from ..host.running import read_zeros
 from ..spec.layers import Kind, LayerSpec
-from ..spec.model import has_experts, model_shape
-from ..spec.shapes import LayerShape, read_zeros, without_weights
+from ..spec.shapes import LayerShape, without_weights
 from ..spec.sizes import row_bytes
 
 _FEWEST_PROBED_TOKENS = 64  # with more, eager attention would hide the MLP
@@ -73,7 +75,7 @@ def _attention_bytes(
     if not shape.heads:
         return 0
     seen = min(forward.tokens, (layer.sliding_size or forward.tokens) + forward.new_tokens)
-    is_eager = config._attn_implementation == "eager"
+    is_eager = attention_name(config) == "eager"
     is_masked = is_eager or forward.rows > 1 or forward.new_tokens < forward.tokens or layer.sliding_size is not None
     pairs, dense = forward.new_tokens * seen, seen * shape.token_bytes
     latent_dims = sum(vars(config).get(name) or 0 for name in ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))

@@ -1,1 +1,1 @@
-"""`TurboQuantCache` and its layers."""
+"""`TurboQuantCache`: its spec, its description, and storing it."""

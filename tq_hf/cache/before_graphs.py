@@ -4,21 +4,18 @@ A graph must find its buffers in place. `generate` allocates a StaticCache of it
 the batch size nor the device. So the cache finds those out when it is asked for the sizes of a mask.
 """
 
-import functools
 from typing import Any, NamedTuple
 
-import torch
-from transformers import DynamicCache
-from transformers.cache_utils import StaticLayer
+from transformers import DynamicCache, StaticLayer
 
 from tq_kernels.calls import Observed
 
-from ..compat import CACHE_KEYWORD
-from . import exact
-from .fixed import FixedLayer
+from ..host.private import is_compiled_by_user
+from ..host.running import read_zeros, running_argument, running_model
+from ..layers import exact
+from ..layers.fixed import FixedLayer
+from ..layers.stepping import can_wait
 from .probing import take_widths, widths_of
-from .running_model import running_argument, running_model
-from .stepping import can_wait
 
 
 class Prefill(NamedTuple):
@@ -30,10 +27,8 @@ class Prefill(NamedTuple):
         return store is not None and (store.row_count, store.device, store.dtype) == wanted
 
     def allocate(self, layers: list[Any]) -> None:
-        """Only a forward shows each layer's heads, dtype and device."""
-        cache = DynamicCache(config=self.model.config)
-        tokens = torch.zeros((self.rows, 1), dtype=torch.long, device=self.model.device)
-        self.model.base_model(input_ids=tokens, use_cache=True, **{CACHE_KEYWORD: cache})
+        """Give the layers their buffers. Only a forward shows each layer's heads, dtype and device."""
+        read_zeros(self.model, cache := DynamicCache(config=self.model.config), rows=self.rows)
         for index, (layer, sample) in enumerate(zip(layers, cache.layers, strict=True)):
             if getattr(sample, "keys", None) is None:
                 continue
@@ -47,7 +42,7 @@ class Prefill(NamedTuple):
 
 
 def before_step(layers: list[Any], tokens: int) -> None:
-    """At least one of the layers is a FixedLayer."""
+    """Allocate, check the room and review the layers, at least one of which is a FixedLayer."""
     fixed = [layer for layer in layers if isinstance(layer, FixedLayer)]
     first = fixed[0]
     if first.is_empty and (prefill := _prefill_to_be_compiled()) is not None:
@@ -71,18 +66,11 @@ def before_step(layers: list[Any], tokens: int) -> None:
 
 
 def lengthen_rings(layers: list[Any], length: int) -> None:
-    """Like a StaticCache whose layers all slide, a cache that has only rings can go past max_cache_len."""
+    """Let a cache that has only rings go past max_cache_len, as a StaticCache whose layers all slide does."""
     if all(isinstance(layer, FixedLayer) and layer.spec.history is not None for layer in layers):
         for layer in layers:
             if length > layer.max_cache_len:
                 layer.lengthen(max(length, 2 * layer.max_cache_len))  # seldom, since a graph is compiled for each size
-
-
-def is_compiled_by_user(model: Any) -> bool:
-    """accelerate replaces a forward too, with one that moves its inputs."""
-    forward = vars(model).get("forward")
-    is_accelerates = "_hf_hook" in vars(model) and isinstance(forward, functools.partial)
-    return (forward is not None and not is_accelerates) or model._compiled_call_impl is not None
 
 
 def _prefill_to_be_compiled() -> Prefill | None:

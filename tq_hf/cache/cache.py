@@ -7,36 +7,36 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig, StaticCache
-from transformers.cache_utils import StaticLayer, StaticSlidingWindowLayer
 
 from tq_kernels.registered import require_room
 from tq_kernels.selection import require_backend
 from tq_kernels.tensors import send_by_value
 
 from ..checks import require_integer
-from ..compat import cropped_length
-from ..files import cache_reading, cache_writing
+from ..files.layer_reading import snapshots_in
+from ..host.config import ModelOrConfig, config_of, model_shape
+from ..host.layers import ExactLayer
+from ..host.running import running_argument, running_model
 from ..identity.record import WeightsRecord
+from ..layers import exact
+from ..layers.fixed import FixedLayer
+from ..layers.growing import GrowingLayer
+from ..layers.packed import PackedLayer
+from ..layers.stepping import can_wait
 from ..memory import held_bytes
 from ..notices import Notices
 from ..pages.codebooks import Codebooks
 from ..pages.rows import chosen_rows
 from ..profiles.automatic import automatic_profile
 from ..profiles.profile import Profile
-from ..spec.cache import CacheSpec
 from ..spec.layers import Kind
-from ..spec.model import ModelOrConfig, config_of, model_shape
 from ..spec.options import MAX_TOKENS
 from ..spec.shapes import shapes_of_model
 from ..spec.sizes import cache_bytes
-from . import before_graphs, exact
-from .describe import Summary, cached_values, savings, summarize
-from .fixed import FixedLayer
-from .growing import GrowingLayer
-from .layer import PackedLayer
+from . import before_graphs, storing
+from .describe import Summary, savings, summarize
 from .probing import hides_queries, opens_repetitively, take_widths, widths_of
-from .running_model import running_argument, running_model
-from .stepping import can_wait
+from .spec import CacheSpec
 
 
 class TurboQuantCache(DynamicCache):
@@ -115,14 +115,18 @@ class TurboQuantCache(DynamicCache):
         packed_layer = FixedLayer if is_fixed else GrowingLayer
         self._spec, self._codebooks = spec, Codebooks(spec.options.seed)
         self.layers: list[Any] = [
-            packed_layer(own, self._codebooks, notices)
-            if own.kind is Kind.PACKED
-            else exact.exact_layer(own, stock=stock)
-            for own, stock in zip(spec.layers, stock_cache.layers, strict=True)
+            packed_layer(layer_spec, self._codebooks, notices)
+            if layer_spec.kind is Kind.PACKED
+            else exact.exact_layer(layer_spec, stock=stock)
+            for layer_spec, stock in zip(spec.layers, stock_cache.layers, strict=True)
         ]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_config": None}  # its class may not exist in another process
+
+    def _every_layer(self) -> list[storing.Layer]:
+        """The layers, each with `snapshot`, `restore`, `crop` and `select`."""
+        return [layer if isinstance(layer, PackedLayer) else ExactLayer(layer) for layer in self.layers]
 
     def _packed_layers(self) -> list[PackedLayer]:
         return [layer for layer in self.layers if isinstance(layer, PackedLayer)]
@@ -170,14 +174,17 @@ class TurboQuantCache(DynamicCache):
         return is_undecided and opens_repetitively(running_argument("input_ids"))
 
     def _note_padding(self) -> None:
-        """For layers that never see their attention call, such as latent ones. A fitted row is past its padding."""
+        """Show the padding to layers that never see their attention call, such as latent ones, until their fit."""
         waiting = [layer for layer in self.layers if getattr(layer, "path", "fused") != "fused" and not layer.is_fitted]
         mask = running_argument("attention_mask") if waiting else None
         for layer in waiting:
             layer.real_tokens = mask.bool() if isinstance(mask, Tensor) and mask.dim() == 2 else None
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        """`generate` asks before every step, also one that is a replayed graph and runs none of our Python."""
+        """The mask's length and offset.
+
+        `generate` asks before every step, also one that is a replayed graph and runs none of our Python.
+        """
         if torch.compiler.is_compiling():
             return super().get_mask_sizes(query_length, layer_idx)
         if self._awaits_model:
@@ -191,7 +198,7 @@ class TurboQuantCache(DynamicCache):
         return super().get_mask_sizes(query_length, layer_idx)
 
     def _require_room(self, tokens: int) -> None:
-        """Before any layer has taken the tokens."""
+        """Refuse tokens that do not fit, before any layer has taken them."""
         fixed = next((layer for layer in self.layers if isinstance(layer, FixedLayer)), None)
         if fixed is not None:
             fixed.require_room(tokens)
@@ -200,21 +207,17 @@ class TurboQuantCache(DynamicCache):
 
     def reset(self) -> None:
         self.metadata, self._awaits_model, self._checks_model = {}, True, False
-        for layer in self.layers:
-            if isinstance(layer, PackedLayer):
-                layer.reset()
-            else:
-                exact.reset(layer)
+        for layer in self._every_layer():
+            layer.reset()
 
     def crop(self, tokens_to_remove: int) -> None:
-        for layer in self._packed_layers():
-            layer.require_croppable(tokens_to_remove)
-        # Others that may refuse go first, and they all refuse alike, so a refusal leaves every layer as it was.
-        for layer in sorted(self.layers, key=exact.may_refuse_a_crop, reverse=True):
-            if type(layer) not in (StaticLayer, StaticSlidingWindowLayer):
-                layer.crop(tokens_to_remove)
-            elif int(tokens_to_remove):
-                exact.crop_static(layer, cropped_length(int(layer.get_seq_length()), tokens_to_remove))
+        for packed in self._packed_layers():
+            packed.require_croppable(tokens_to_remove)
+        # Exact layers that may refuse go first, and they all refuse alike, so a refusal leaves every layer as it was.
+        for layer in sorted(
+            self._every_layer(), key=lambda layer: isinstance(layer, PackedLayer) or -layer.fewest_kept()
+        ):
+            layer.crop(tokens_to_remove)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -223,23 +226,13 @@ class TurboQuantCache(DynamicCache):
         self.batch_select_indices(torch.arange(self._row_count(), device="cpu").repeat_interleave(repeats))
 
     def batch_select_indices(self, indices: Any) -> None:
-        if not (rows := self._row_count()):
-            return
-        chosen = chosen_rows(indices, rows)  # a bad index fails before any layer changes
-        for layer in self.layers:
-            if isinstance(layer, PackedLayer):
-                layer.select_rows(chosen)
-            else:
-                exact.select_rows(layer, torch.tensor(chosen, dtype=torch.long, device="cpu"))
+        if rows := self._row_count():
+            chosen = chosen_rows(indices, rows)  # a bad index fails before any layer changes
+            for layer in self._every_layer():
+                layer.select(chosen)
 
     def _row_count(self) -> int:
-        for layer in self.layers:
-            if isinstance(layer, PackedLayer):
-                if layer.store is not None:
-                    return layer.store.row_count
-            elif (rows := exact.row_count(layer)) is not None:
-                return rows
-        return 0
+        return next(filter(None, (layer.row_count() for layer in self._every_layer())), 0)
 
     @property
     def nbytes(self) -> int:
@@ -251,7 +244,7 @@ class TurboQuantCache(DynamicCache):
     @property
     def bits_per_value(self) -> float:
         """`nbytes` in bits, over the number of cached key and value elements; 0 while there are none."""
-        values = sum(map(cached_values, self.layers))
+        values = sum(layer.cached_values() for layer in self._every_layer())
         return 8 * self.nbytes / values if values else 0.0
 
     def describe(self) -> Summary:
@@ -294,11 +287,8 @@ class TurboQuantCache(DynamicCache):
         if isinstance(device, torch.dtype):
             raise TypeError("TurboQuantCache.to takes a device. Its exact tokens keep the model's dtype.")
         device = torch.empty(0, device=device).device  # "cuda" gets its index
-        for layer in self.layers:
-            if isinstance(layer, PackedLayer):
-                layer.move(device)
-            else:
-                exact.move(layer, device)
+        for layer in self._every_layer():
+            layer.move(device)
         self._codebooks.keep_only(device)
         return self
 
@@ -308,7 +298,7 @@ class TurboQuantCache(DynamicCache):
         metadata: strings of yours, which `load` gives back as `cache.metadata`. By default, this cache's own.
         """
         metadata = self.metadata if metadata is None else metadata
-        cache_writing.write(path, self._spec, self.layers, weights=self._weights, metadata=metadata)
+        storing.write(path, self._spec, self._every_layer(), weights=self._weights, metadata=metadata)
 
     @classmethod
     def load(
@@ -326,14 +316,13 @@ class TurboQuantCache(DynamicCache):
         """
         require_backend(backend)
         given, weights, config = config, WeightsRecord.of(config), config_of(config)
-        with cache_writing.FORMAT.reading(path, torch.device(device)) as file:
-            options = cache_reading.options_in(file, config)
+        with storing.FORMAT.reading(path, torch.device(device)) as file:
+            options = storing.options_in(file, config)
             stored = WeightsRecord.from_json(file.header.get("weights", {}))
             weights = stored.confirmed_by(weights) if check_model else weights
-            cache = cls._of(cache_reading.spec_in(file, CacheSpec.of(config, **options, backend=backend)), config)
-            before_graphs.lengthen_rings(cache.layers, cache_reading.length_in(file))
-            cache_reading.restore(file, cache.layers)
-            cache.metadata, cache._weights = cache_writing.checked_metadata(file.header.get("metadata", {})), weights
+            cache = cls._of(storing.spec_in(file, CacheSpec.of(config, **options, backend=backend)), config)
+            storing.restore(snapshots_in(file, cache._spec.layers, cache._codebooks), cache._every_layer())
+            cache.metadata, cache._weights = storing.checked_metadata(file.header.get("metadata", {})), weights
             cache._awaits_model = cache._checks_model = check_model and given is config
         return cache
 

@@ -4,31 +4,31 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from transformers import PreTrainedConfig
 
 from tq_kernels.format import KEYS, VALUES, Codec, Scaling
 
+from ..host.config import context_length
+from ..host.layers import ExactLayer
+from ..layers.packed import PackedLayer
 from ..memory import held_bytes, tensors
-from ..spec.cache import CacheSpec
-from ..spec.model import context_length
 from ..spec.options import Allocation
 from ..spec.shapes import shape_of_exact, shapes_of_model
 from ..spec.sizes import savings_in_words
-from .layer import PackedLayer
+from .spec import CacheSpec
 
 
 class LayerSummary(NamedTuple):
     layer: int
-    attention: str  # fused, chunked, dense, unused or uncompressed
-    backend: str | None
-    packed: int | None  # tokens in pages
-    exact: int | None  # tokens after them
-    key_codes: tuple[str, ...]  # for each KV head
-    value_codes: tuple[str, ...]
-    tiers: tuple[int, ...]  # for each KV head, with a profile
-    nbytes: int
-    exact_nbytes: int  # the part of them that is in the model's own floats
+    attention: str = "unused"  # fused, chunked, dense, unused or uncompressed
+    backend: str | None = None
+    packed: int | None = 0  # tokens in pages
+    exact: int | None = 0  # tokens after them
+    key_codes: tuple[str, ...] = ()  # for each KV head
+    value_codes: tuple[str, ...] = ()
+    tiers: tuple[int, ...] = ()  # for each KV head, with a profile
+    nbytes: int = 0
+    exact_nbytes: int = 0  # the part of them that is in the model's own floats
 
 
 class Summary(str):
@@ -50,19 +50,6 @@ def savings(spec: CacheSpec, config: PreTrainedConfig | None, layers: Sequence[A
     return savings_in_words(spec.layers, shapes, skipped=spec.skipped, longest=longest) if any(map(any, shapes)) else []
 
 
-def _held_tokens(layer: Any) -> int | None:
-    """Of an uncompressed layer. A static one has more slots than tokens."""
-    keys = getattr(layer, "keys", None)
-    return min(keys.shape[2], int(layer.get_seq_length())) if isinstance(keys, Tensor) and keys.dim() == 4 else None
-
-
-def cached_values(layer: Any) -> int:
-    if isinstance(layer, PackedLayer):
-        return 0 if layer.store is None else len(layer.shown()) * layer.store.rows.order.numel()
-    tokens = _held_tokens(layer)
-    return sum(side[:, :, :tokens].numel() for side in (layer.keys, layer.values)) if tokens else 0
-
-
 def summarize(
     layers: list[Any], allocation: Allocation | None, *, nbytes: int, bits_per_value: float, savings: list[str]
 ) -> Summary:
@@ -73,7 +60,7 @@ def summarize(
     for row in rows:
         codes = [row.key_codes[:1], row.value_codes[:1]] if allocation is None else [row.tiers]
         cells = [row.layer, row.attention, row.backend, row.packed, row.exact]
-        cells += [" ".join(map(str, own)) or None for own in codes]
+        cells += [" ".join(map(str, head_codes)) or None for head_codes in codes]
         table.append([*("-" if cell is None else str(cell) for cell in cells), f"{row.nbytes:,}"])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)) for line in table]
@@ -86,26 +73,12 @@ def summarize(
 
 
 def _summarize_layer(index: int, layer: Any, tiers: tuple[int, ...]) -> LayerSummary:
-    blank = LayerSummary(
-        layer=index,
-        attention="unused",
-        backend=None,
-        packed=0,
-        exact=0,
-        key_codes=(),
-        value_codes=(),
-        tiers=tiers,
-        nbytes=0,
-        exact_nbytes=0,
-    )
+    blank = LayerSummary(index, tiers=tiers)
     if not isinstance(layer, PackedLayer):
         floats = [tensor for tensor in tensors(layer) if tensor.is_floating_point()]
+        held = next((side.shape[2] for side in ExactLayer(layer).tokens()), None)
         return blank._replace(
-            attention="uncompressed",
-            packed=None,
-            exact=_held_tokens(layer),
-            nbytes=held_bytes(layer),
-            exact_nbytes=held_bytes(floats),
+            attention="uncompressed", packed=None, exact=held, nbytes=held_bytes(layer), exact_nbytes=held_bytes(floats)
         )
     if layer.store is None:
         return blank

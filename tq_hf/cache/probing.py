@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AutoTokenizer, DynamicCache, PreTrainedConfig
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from tq_kernels.calls import Observed
 from tq_kernels.format import PAGE
@@ -18,22 +17,23 @@ from tq_kernels.progress import reporting
 from tq_kernels.store import Store
 
 from ..attention import softcap
-from ..compat import CACHE_KEYWORD
+from ..host.config import context_length, stable_rotary_length
+from ..host.private import attention_name, commit_of, private_part
+from ..host.running import evaluating, prefill_progress
+from ..host.versions import CACHE_KEYWORD
 from ..identity.record import WeightsRecord
+from ..layers.growing import GrowingLayer
+from ..layers.packed import PackedLayer
+from ..layers.stepping import can_wait
 from ..notices import QuietNotices
 from ..pages import judging
 from ..pages.codebooks import Codebooks
 from ..pages.judging import Findings
 from ..profiles.passages import built_in_texts
-from ..running import evaluating, prefill_progress
 from ..spec.kinds import layer_specs
 from ..spec.layers import Kind, LayerSpec
-from ..spec.model import context_length, stable_rotary_length
 from ..spec.options import Options
 from ..spec.widths import Widths, extra_bits_for, is_even
-from .growing import GrowingLayer
-from .layer import PackedLayer
-from .stepping import can_wait
 
 _FEWEST_DISTINCT_TOKENS = 32  # with fewer, the tokenizer does not know the text's words
 _known: weakref.WeakKeyDictionary[Any, tuple[str, dict[int, Widths] | None]] = weakref.WeakKeyDictionary()
@@ -42,7 +42,7 @@ _hooking_attention = threading.Lock()
 
 
 class _JudgedLayer(GrowingLayer):
-    """It packs nothing, and so needs no compiled kernel."""
+    """A layer that only judges its keys. It packs nothing, and so needs no compiled kernel."""
 
     widths = Widths()
 
@@ -59,18 +59,21 @@ class _JudgedLayer(GrowingLayer):
 def hides_queries(config: PreTrainedConfig) -> bool:
     """Whether a cache never sees this model's queries, so that its layers cannot judge their own widths."""
     config = config.get_text_config(decoder=True)
-    return hasattr(config, "kv_lora_rank") or config._attn_implementation not in (*_SHOW_THEIR_QUERIES, None)
+    return hasattr(config, "kv_lora_rank") or attention_name(config) not in (*_SHOW_THEIR_QUERIES, None)
 
 
 def opens_repetitively(input_ids: Any) -> bool:
-    """Such a first step does not show how large keys can be, and more bits later would not undo its rounding."""
+    """Whether a prompt repeats only a few tokens.
+
+    Such a first step does not show how large keys can be, and more bits later would not undo its rounding.
+    """
     if not isinstance(input_ids, Tensor) or input_ids.dim() != 2 or input_ids.shape[1] < PAGE:
         return False
     return not input_ids.is_meta and can_wait(input_ids) and input_ids.unique().numel() < PAGE // 8
 
 
 def widths_of(model: Any) -> dict[int, Widths] | None:
-    """By layer, or None if the model cannot say. It reads 256 tokens, once for these weights."""
+    """The model's widths by layer, or None if the model cannot say. It reads 256 tokens, once for these weights."""
     if all(parameter.is_meta for parameter in model.parameters()):
         return None
     state = _state_of(model)
@@ -109,8 +112,9 @@ def _measured_widths(model: Any) -> dict[int, Widths] | None:
 @contextlib.contextmanager
 def _judging_in_attention(model: Any, layers: dict[int, _JudgedLayer]) -> Iterator[None]:
     """Judge each layer by what its attention function is given on this thread. A latent is judged by its projection."""
-    name, thread = model.config.get_text_config(decoder=True)._attn_implementation, threading.get_ident()
-    if name not in ALL_ATTENTION_FUNCTIONS:  # eager attention has no entry
+    name, thread = attention_name(model.config), threading.get_ident()
+    functions = private_part("modeling_utils", "ALL_ATTENTION_FUNCTIONS", "Judging the keys")
+    if name not in functions:  # eager attention has no entry
         yield
         return
 
@@ -121,13 +125,13 @@ def _judging_in_attention(model: Any, layers: dict[int, _JudgedLayer]) -> Iterat
         return attention(module, query, keys, *args, **kwargs)
 
     with _hooking_attention:
-        attention, ALL_ATTENTION_FUNCTIONS[name] = ALL_ATTENTION_FUNCTIONS[name], judged
+        attention, functions[name] = functions[name], judged
         try:
             yield
         finally:
-            del ALL_ATTENTION_FUNCTIONS[name]
-            if ALL_ATTENTION_FUNCTIONS.get(name) is not attention:  # it was the user's own entry
-                ALL_ATTENTION_FUNCTIONS[name] = attention
+            del functions[name]
+            if functions.get(name) is not attention:  # it was the user's own entry
+                functions[name] = attention
 
 
 def read_built_in_text(model: Any, layers: dict[int, Any], *, passages: int, length: int, purpose: str) -> None:
@@ -148,7 +152,7 @@ def read_built_in_text(model: Any, layers: dict[int, Any], *, passages: int, len
 
 
 def _passages(model: Any, length: int) -> Tensor:
-    """[4, length]. Random tokens serve where the model's folder has no tokenizer."""
+    """Built-in text as tokens [4, length]. Random ones serve where the model's folder has no tokenizer."""
     vocabulary = model.get_input_embeddings().num_embeddings
     if (texts := _tokenized_texts(model)) is not None:
         prose, code, dialogue, recall, *_ = texts
@@ -166,10 +170,9 @@ def _passages(model: Any, length: int) -> Tensor:
 def _tokenized_texts(model: Any) -> list[list[int]] | None:
     if not model.name_or_path:
         return None
-    revision = getattr(model.config, "_commit_hash", None)
     try:
         tokenizer = AutoTokenizer.from_pretrained(
-            model.name_or_path, revision=revision, local_files_only=True, trust_remote_code=False
+            model.name_or_path, revision=commit_of(model.config), local_files_only=True, trust_remote_code=False
         )
         return [tokenizer(text, verbose=False).input_ids for text in built_in_texts()]
     except Exception:  # missing files, missing packages and unknown words fail in every way

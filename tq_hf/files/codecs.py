@@ -1,4 +1,4 @@
-"""Codecs and their blocks in a file."""
+"""Codecs and their strips in a file."""
 
 import math
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tq_kernels.format import CURVES, PAGE, TRELLIS_CURVES, Codec, Scaling, Segment, Tables, Trellis, curve_levels
-from tq_kernels.pool import Blocks, Codebook
+from tq_kernels.pool import Codebook, Strips
 
 from ..checks import MAX_DIM, require_integer
 from .container import OpenFile
@@ -73,9 +73,9 @@ def read_codec(file: OpenFile, number: int, centred: bool) -> tuple[Codec, Table
     return codec, Tables(levels, rotation)
 
 
-def read_blocks(file: OpenFile, name: str, codec: Codec, *lead: int) -> Blocks:
-    """Blocks that are stored a field at a time, with these leading axes."""
-    return Blocks(
+def read_strips(file: OpenFile, name: str, codec: Codec, *lead: int) -> Strips:
+    """Strips that are stored a field at a time, with these leading axes."""
+    return Strips(
         codes=file.tensor(f"{name}.words", torch.int16, *lead, codec.code_words),
         scales=file.tensor(f"{name}.scales", torch.bfloat16, *lead, len(codec.segments), PAGE),
         mean=file.tensor(f"{name}.means", torch.bfloat16, *lead, codec.mean_words),

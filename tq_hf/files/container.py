@@ -92,7 +92,7 @@ class Format:
             raise ValueError(f"Cannot load {path}: {error}") from None
 
     def decoded(self, data: bytes) -> OpenFile | None:
-        """For a file that may vanish or be replaced, and so cannot be mapped. None if anything is wrong with it."""
+        """Open a file's bytes, or give None if anything is wrong. A file that may vanish cannot be mapped."""
         with suppress(SafetensorError, ValueError, *_MALFORMED):
             metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
             version, tensors = self._checked_version(metadata), load(data)

@@ -1,7 +1,5 @@
 """All that exists only to open caches which earlier releases saved."""
 
-import dataclasses
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,35 +9,14 @@ from tq_kernels.plan import Plan, plan_of
 from tq_kernels.pool import Codebook, Pool
 
 from ..pages.snapshot import Snapshot
-from ..spec.cache import CacheSpec
-from ..spec.layers import Kind
-from ..spec.options import Allocation
-from .codecs import read_blocks
+from .codecs import read_strips
 from .container import OpenFile
 
 _SIDE_NAMES = {KEYS: "keys", VALUES: "values"}
 
 
-def with_exact_windows(spec: CacheSpec) -> CacheSpec:
-    """Before version 5, a sliding layer was compressed only if it kept its whole history."""
-    return spec.with_layers(
-        dataclasses.replace(layer, kind=Kind.WINDOW, releases=False) if layer.releases else layer
-        for layer in spec.layers
-    )
-
-
-def with_stored_tiers(spec: CacheSpec, plans: dict[int, Plan]) -> CacheSpec:
-    """The release that saved these layers may have divided a profile's bits differently."""
-    if (allocation := spec.options.allocation) is None:
-        return spec
-    tiers = {layer: [allocation.tiers[tier] for tier in own] for layer, own in allocation.heads_by_layer.items()}
-    for layer in plans.keys() & tiers.keys():
-        tiers[layer] = list(zip(plans[layer].head_codecs(KEYS), plans[layer].head_codecs(VALUES), strict=True))
-    return spec.with_allocation(Allocation.of(tiers))
-
-
 def unshared_pages(file: OpenFile, name: str, plan: Plan, *, rows: int, columns: int) -> tuple[Tensor, np.ndarray]:
-    """Before version 4, every row had pages of its own, and there was no page table."""
+    """Pages and a page table. Before version 4, every row had pages of its own."""
     pages = file.tensor(f"{name}.pages", torch.int16, rows, columns, plan.page_words)
     return pages.flatten(0, 1), _unshared_table(rows, columns)
 
@@ -49,7 +26,7 @@ def _unshared_table(rows: int, columns: int) -> np.ndarray:
 
 
 def plan_of_version_1(file: OpenFile, name: str, codecs: list[Codec]) -> Plan:
-    """Every head had the same two codecs."""
+    """The plan of a layer in which every head had the same two codecs."""
     return plan_of(codecs * file.tensor(f"{name}.keys.order", torch.int16, None, None, None).shape[1])
 
 
@@ -59,25 +36,25 @@ def snapshot_of_version_1(
     """Keys and values were apart, with heads before tokens. Sink slots came with the first page."""
     plan, pages = codebook.plan, page_count(packed)
     positions = file.tensor(f"{name}.sink_positions", torch.int32, None, None)
-    (rows, held_slots), heads, key_dim = positions.shape, len(plan.blocks) // 2, plan.codec(KEYS).dim
+    (rows, held_slots), heads, key_dim = positions.shape, len(plan.strips) // 2, plan.codec(KEYS).dim
     if held_slots not in (0, sink_slots):
         raise ValueError(f"{name}.sink_positions contradicts the number of sinks or of packed tokens.")
 
     def joined(field: str, dtype: torch.dtype | None, *lead: int) -> Tensor:
         sides = [
-            file.tensor(f"{name}.{own}.{field}", dtype, *lead, plan.codec(side).dim)
-            for side, own in _SIDE_NAMES.items()
+            file.tensor(f"{name}.{side_name}.{field}", dtype, *lead, plan.codec(side).dim)
+            for side, side_name in _SIDE_NAMES.items()
         ]
         return torch.cat(sides, -1)
 
     sides = {
-        side: read_blocks(file, f"{name}.{own}", plan.codec(side), rows, heads, pages)
-        for side, own in _SIDE_NAMES.items()
+        side: read_strips(file, f"{name}.{side_name}", plan.codec(side), rows, heads, pages)
+        for side, side_name in _SIDE_NAMES.items()
     }
     pool = Pool.empty(codebook, rows * pages)
-    for block in range(len(plan.blocks)):
-        head, side = divmod(block, 2)
-        for target, source in zip(pool.block(block), sides[side], strict=True):
+    for strip in range(len(plan.strips)):
+        head, side = divmod(strip, 2)
+        for target, source in zip(pool.strip(strip), sides[side], strict=True):
             target.copy_(source[:, head].flatten(0, 1))
     fitted, squares = torch.ones(rows, dtype=torch.bool), torch.zeros(rows, heads, key_dim)
     counts = torch.zeros(rows)

@@ -13,6 +13,7 @@ from huggingface_hub import constants
 from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedConfig
 
+from ..host.private import commit_of
 from .samples import Samples, Weight, samples_of
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in the order in which transformers prefers them
@@ -21,7 +22,7 @@ _UNREADABLE = (OSError, ValueError, KeyError, RuntimeError, SafetensorError, pic
 
 
 def checkpoint_samples(config: PreTrainedConfig) -> Samples:
-    """Of the checkpoint that this config was loaded from. Empty if that is not at hand."""
+    """Samples of the checkpoint that this config was loaded from. Empty if that is not at hand."""
     try:
         files = _weight_files(config)
         return _samples_in(tuple((file, _stamp(file)) for file in files))
@@ -37,7 +38,7 @@ def _weight_files(config: PreTrainedConfig) -> list[Path]:
         return _weight_files_in(Path(name).resolve())
     # From transformers 5.27 on, a config does not say which commit it came from. Among several, none is assumed.
     snapshots = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
-    commit = getattr(config, "_commit_hash", None) or "*"
+    commit = commit_of(config) or "*"
     found = [files for folder in snapshots.glob(commit) if (files := _weight_files_in(folder))]
     return found[0] if len(found) == 1 else []
 
@@ -73,13 +74,13 @@ def _weights_in(path: Path, open_files: contextlib.ExitStack) -> Iterator[Weight
 
 
 def folder_digest(folder: Path) -> str:
-    """Of a model's weights, config, tokenizer and code, wherever the folder lies."""
+    """A digest of a model's weights, config, tokenizer and code, wherever the folder lies."""
     files = sorted(file for file in folder.iterdir() if file.suffix in _MODEL_FILES and file.is_file())
     return hashlib.sha256(json.dumps([(file.name, file_digest(file)) for file in files]).encode()).hexdigest()[:16]
 
 
 def file_digest(path: Path) -> str:
-    """Of all of a small file. Of a large one, such as weights, of its size and of 16 KiB in every MiB."""
+    """A digest of all of a small file. Of a large one, it covers the size and 16 KiB in every MiB."""
     size = path.stat().st_size
     sampled = hashlib.sha256(str(size).encode())
     with path.open("rb") as file:

@@ -48,7 +48,7 @@ def checksums(tensors: Iterable[Tensor]) -> list[bytes]:
 
 
 def _summary(tensor: Tensor) -> Tensor:
-    """Bytes: the sum of each column of 64-bit words, and then what does not fill a row."""
+    """A tensor's bytes in short: the sum of each column of 64-bit words, and then what does not fill a row."""
     flat = tensor.data.reshape(-1)
     if flat.stride(0) != 1 or flat.storage_offset() * flat.itemsize % 8:
         flat = flat.clone(memory_format=torch.contiguous_format)

@@ -21,6 +21,7 @@ from transformers import PreTrainedConfig
 
 from tq_kernels.torch_private import saves_its_own_state
 
+from ..host.private import CACHE_MAKER, KEPT_MANAGER, MASK_MAKER, MEDIA_ENCODER
 from .checksums import plain_parts
 from .hooks import is_trusted, is_trusted_home
 
@@ -30,10 +31,9 @@ _DEEPEST = 6  # levels of containers
 _UNRELATED = {
     *vars(Module()),
     *("name_or_path", "_name_or_path", "_commit_hash", "transformers_version", "warnings_issued", "forward"),
-    *("generation_config", "_cache", "_compiled_call", "_last_compile_config", "_cached_continuous_batching_manager"),
+    *("generation_config", "_cache", "_compiled_call", "_last_compile_config", "_compiled_call_impl"),
     *("_output_capturing_hooks_installed", "_hf_hook", "_old_forward", "rope_deltas", "extra_repr"),
-    *("generate", "_prepare_cache_for_generation", "init_continuous_batching", "create_masks_for_generate"),
-    "_compiled_call_impl",
+    *("generate", "init_continuous_batching", CACHE_MAKER, MASK_MAKER, MEDIA_ENCODER, KEPT_MANAGER),
 }
 _local_functions: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
@@ -43,7 +43,10 @@ class Unreadable(Exception):
 
 
 class Describer:
-    """It collects the tensors that it meets. modules: all of the model's, each of which it will be asked about."""
+    """Turns a model's modules into plain values.
+
+    It collects the tensors that it meets. modules: all of the model's, each of which it will be asked about.
+    """
 
     def __init__(self, modules: Collection[Module]) -> None:
         self.tensors: list[Tensor] = []
@@ -53,7 +56,10 @@ class Describer:
         self._is_in_transformers = False
 
     def module(self, name: str, module: Module) -> Any:
-        """One that holds more than plain tensors and values is asked for its saved state, which must be complete."""
+        """Describe a module.
+
+        One that holds more than plain tensors and values is asked for its saved state, which must be complete.
+        """
         tensors, kind = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)], type(module)
         head, self._is_in_transformers = (name, kind.__qualname__, _function(kind.forward)), is_trusted(kind)
         try:

@@ -42,7 +42,7 @@ def is_trusted_home(module_name: str | None, *, or_torch: bool = False) -> bool:
 
 
 def _is_own_forward(module: Module, forward: Any) -> bool:
-    """Also where accelerate moves its inputs first, or torch.compile has compiled it."""
+    """Whether this is the module's own forward, even if accelerate has wrapped it or torch has compiled it."""
     if "_hf_hook" in vars(module) and isinstance(forward, functools.partial):
         hooks = getattr(module._hf_hook, "hooks", [module._hf_hook])
         return all(map(is_trusted, hooks)) and _is_own_forward(module, module._old_forward)

@@ -10,7 +10,7 @@ from torch.nn import Module
 
 from tq_kernels.torch_private import saves_its_own_state, tree_leaves
 
-from ..spec.model import config_of
+from ..host.config import config_of
 from .checkpoints import checkpoint_samples
 from .checksums import checksums, is_readable, plain_parts
 from .samples import Samples, Weight, agree, samples_from_json, samples_of
@@ -36,23 +36,27 @@ class WeightsRecord:
         tensors = [part for weight in weights for part in plain_parts(weight)]
         if not all(map(is_readable, tensors)):
             return sampled
-        layout = _digest(sorted((str(own.dtype), tuple(own.shape)) for own in tensors))
+        layout = _digest(sorted((str(tensor.dtype), tuple(tensor.shape)) for tensor in tensors))
         return dataclasses.replace(sampled, layout=layout, contents=_digest(sorted(checksums(tensors))))
 
     @classmethod
     def sampled(cls, model: Any) -> "WeightsRecord":
-        """It reads a few values of each weight."""
+        """A record from a few values of each weight."""
         weights, adapters = _weights_in_use(model)
-        plain = [(name, own) for name, own in weights.items() if is_readable(own) and next(plain_parts(own)) is own]
+        plain = [
+            (name, weight)
+            for name, weight in weights.items()
+            if is_readable(weight) and next(plain_parts(weight)) is weight
+        ]
         return cls(
             checkpoint=checkpoint_samples(config_of(model)),
-            in_memory=samples_of(Weight(name, own.shape, own.data) for name, own in plain),
+            in_memory=samples_of(Weight(name, weight.shape, weight.data) for name, weight in plain),
             adapters=_digest(adapters),
         )
 
     def completed_by(self, other: "WeightsRecord") -> "WeightsRecord":
-        """With what another record of the same weights knows besides."""
-        return WeightsRecord(**{name: own or getattr(other, name) for name, own in vars(self).items()})
+        """This record, with what another record of the same weights knows besides."""
+        return WeightsRecord(**{name: known or getattr(other, name) for name, known in vars(self).items()})
 
     def digest(self) -> str:
         return _digest(vars(self))
@@ -68,13 +72,13 @@ class WeightsRecord:
         return cls(**samples, **digests)  # type: ignore[arg-type]
 
     def has_weights_of(self, current: "WeightsRecord") -> bool | None:
-        """None if the two cannot be compared."""
+        """Whether both records are of the same weights. None if they cannot be compared."""
         if self.layout and self.layout == current.layout:
             return self.contents == current.contents
         if current.in_memory:
             return agree(self.in_memory or self.checkpoint, current.in_memory)
         # A config still names its checkpoint after the model has been changed in memory, so either may be meant.
-        verdicts = {agree(own, current.checkpoint) for own in (self.in_memory, self.checkpoint)} - {None}
+        verdicts = {agree(samples, current.checkpoint) for samples in (self.in_memory, self.checkpoint)} - {None}
         return any(verdicts) if verdicts else None
 
     def confirmed_by(self, current: "WeightsRecord") -> "WeightsRecord":
@@ -95,7 +99,7 @@ class WeightsRecord:
 
 
 def _weights_in_use(model: Any) -> tuple[dict[str, Tensor], list[Any]]:
-    """By name, without PEFT's idle adapters and without the names of its active ones; and those adapters' settings."""
+    """The weights by name, and the active adapters' settings. Idle adapters and all adapters' names are left out."""
     weights, adapters = dict(model.named_parameters()), []
     for name, module in model.named_modules():
         if not hasattr(module, "adapter_layer_names"):

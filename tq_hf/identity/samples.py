@@ -22,9 +22,9 @@ class Sample(NamedTuple):
 
     def agrees_with(self, other: "Sample") -> bool:
         """Exactly, unless one may be a rounded copy of the other."""
-        formats = [torch.finfo(_DTYPES[own.dtype]) for own in (self, other)]
-        relative = 0.0 if self.dtype == other.dtype else max(own.eps for own in formats)
-        absolute = relative * max(own.tiny for own in formats)
+        formats = [torch.finfo(_DTYPES[sample.dtype]) for sample in (self, other)]
+        relative = 0.0 if self.dtype == other.dtype else max(limits.eps for limits in formats)
+        absolute = relative * max(limits.tiny for limits in formats)
         return all(
             math.isclose(first, second, rel_tol=relative, abs_tol=absolute)
             for first, second in zip(self.values, other.values, strict=True)
@@ -51,7 +51,9 @@ def samples_of(weights: Iterable[Weight]) -> Samples:
         corner = weight.source[(*[slice(0, 1)] * (len(weight.shape) - 1), slice(0, min(_VALUES, weight.shape[-1])))]
         if str(corner.dtype) in _DTYPES:  # a quantized weight says nothing about the original
             corners[key] = corner.flatten()
-    return {key: Sample(str(own.dtype), tuple(own.float().nan_to_num().tolist())) for key, own in corners.items()}
+    return {
+        key: Sample(str(corner.dtype), tuple(corner.float().nan_to_num().tolist())) for key, corner in corners.items()
+    }
 
 
 def _key(weight: Weight) -> str:
@@ -63,7 +65,7 @@ def _key(weight: Weight) -> str:
 
 
 def agree(first: Samples, second: Samples) -> bool | None:
-    """None if they have no tensor in common."""
+    """Whether two sets of samples are of the same weights. None if they have no tensor in common."""
     common = first.keys() & second.keys()
     return all(first[key].agrees_with(second[key]) for key in common) if common else None
 

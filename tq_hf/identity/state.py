@@ -24,7 +24,7 @@ class ModelState(NamedTuple):
 
 
 def state_of(model: Any) -> ModelState:
-    """It reads every weight once, as decoding a token does."""
+    """The model's present state. It reads every weight once, as decoding a token does."""
     modules = list(model.named_modules())
     if (doubt := _why_unknowable(modules)) is not None:
         return ModelState.in_doubt(doubt)

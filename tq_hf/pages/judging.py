@@ -35,7 +35,7 @@ class Energies(NamedTuple):
 
 
 class Findings(NamedTuple):
-    """Of one row."""
+    """What a look at one row's tail has found."""
 
     logit_error: float  # that 4 bits would cause, in the best basis
     top_share: float  # of the keys' importance, in the more important half of their channels
@@ -43,7 +43,7 @@ class Findings(NamedTuple):
 
 
 def spread_pages(pages: range, most: int) -> list[int]:
-    """Up to so many, evenly from the first to the last."""
+    """Up to so many pages, taken evenly from the first to the last."""
     return sorted({pages[nth * (len(pages) - 1) // (most - 1)] for nth in range(most)}) if pages else []
 
 
@@ -57,7 +57,7 @@ def tail_energies(store: Store, observed: Observed, tail: range) -> Energies:
 
 
 def energy_about_page_means(tokens: Tensor, counted: Tensor) -> Tensor:
-    """[rows, heads, channels], of whole pages of tokens [rows, tokens, heads, channels] and bool [rows, tokens]."""
+    """Energies [rows, heads, channels] of whole pages of tokens [rows, tokens, heads, channels]."""
     paged, counted = tokens.float().unflatten(1, (-1, PAGE)), counted.unflatten(1, (-1, PAGE))[..., None, None]
     paged, counts = paged.where(counted, 0), counted.sum(2, keepdim=True)
     centred = paged.sub_(paged.sum(2, keepdim=True) / counts.clamp_min(1)).mul_(counted)
@@ -65,7 +65,7 @@ def energy_about_page_means(tokens: Tensor, counted: Tensor) -> Tensor:
 
 
 def _real_tokens(store: Store, observed: Observed, length: int) -> Tensor:
-    """Bool [rows, length]: those that are not padding."""
+    """Bool [rows, length]: the tokens that are not padding."""
     positions = torch.arange(length, device=store.device)
     if observed.real is not None:
         shown = observed.real[:, : length - observed.real_start].expand(store.row_count, -1)
@@ -78,7 +78,7 @@ def _real_tokens(store: Store, observed: Observed, length: int) -> Tensor:
 
 
 def _counted_tokens(store: Store, observed: Observed, length: int) -> Tensor:
-    """Bool [rows, length]: neither padding nor a sink, whose key is often unlike the others."""
+    """Bool [rows, length]: the tokens that are neither padding nor sinks, whose keys are often unlike the others."""
     real = _real_tokens(store, observed, length)
     return real & ((real.cumsum(1) > store.sink_slots) | (store.count(Count.FITTED)[:, None] != 0))
 
@@ -110,7 +110,7 @@ def misfit(store: Store, energies: Energies, side: int, best: Basis) -> Tensor:
 
 
 def findings_of(store: Store, energies: Energies) -> Tensor:
-    """[rows, fields of Findings]"""
+    """Each row's findings, as [rows, fields of Findings]."""
     best = [best_basis(*energies.of_side(store, side), store.policy) for side in (KEYS, VALUES)]
     keys, queries = energies.of_side(store, KEYS)
     logit_error = error_variance(judged_codec(store.key_dim), best[KEYS], keys, queries).mean(1).sqrt()

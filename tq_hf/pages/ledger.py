@@ -30,7 +30,7 @@ class Ledger:
         return np.bincount(self.table[self.table >= 0], minlength=self.capacity)
 
     def pages_in(self, columns: range) -> np.ndarray:
-        """They wrap around, as a fixed ring's do."""
+        """Each row's pages in these columns, which wrap around as a fixed ring's do."""
         return self.table.take(np.arange(columns.start, columns.stop) - self.first, axis=1, mode="wrap")
 
     def as_ring(self, width: int) -> np.ndarray:

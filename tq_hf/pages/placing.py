@@ -25,7 +25,7 @@ def reserved(store: Store, ledger: Ledger, positions: range) -> Store:
 
 
 def compacted(store: Store, ledger: Ledger) -> Store:
-    """With a new pool of just the pages that are held."""
+    """The store with a new pool of just the pages that are held."""
     with plain_tensors(store.device):
         pages = store.pool.pages.index_select(0, sent_to(store.device, ledger.compact(), torch.long))
     return following(store, ledger, Pool(store.pool.codebook, pages))

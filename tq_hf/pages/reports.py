@@ -16,7 +16,7 @@ class Report:
         self._arrival = torch.cuda.current_stream(figures.device).record_event() if figures.is_cuda else None
 
     def figures(self, *, waits: bool = False) -> list | None:
-        """None until they have arrived."""
+        """The figures, or None until they have arrived."""
         if self._arrival is not None and waits:
             self._arrival.synchronize()
         return self._figures.numpy().tolist() if self._arrival is None or self._arrival.query() else None

@@ -12,7 +12,7 @@ from tq_kernels.tensors import plain_tensors
 
 
 def empty_store(codebook: Codebook, policy: Policy, *, rows: int, sink_slots: int, dtype: torch.dtype) -> Store:
-    """With no pages, and one tail slot."""
+    """A store with no pages, and one tail slot."""
     device = codebook.constants.device
     with plain_tensors(device):
         table = torch.empty((rows, 0), dtype=torch.int32, device=device)
@@ -40,7 +40,7 @@ def borrow_tail(store: Store, tokens: int, rows: slice = slice(None)) -> Store:
 
 
 def return_tail(store: Store, longer: Store, rows: slice = slice(None)) -> None:
-    """Once the long step has been packed."""
+    """End the loan of a longer tail, once the long step has been packed."""
     with plain_tensors(store.device):
         store.rows.exact[rows] = _exact_with_tail(longer, store.tail_slots, rows)
 
@@ -50,7 +50,7 @@ def with_own_counts(rows: Rows) -> Rows:
 
 
 def with_own_pages(store: Store) -> Store:
-    """It keeps its packed tokens, whatever is packed into the store."""
+    """A copy of the store that keeps its packed tokens, whatever is packed into the original."""
     with plain_tensors(store.device):
         return Store(Pool(store.pool.codebook, store.pool.pages.clone()), with_own_counts(store.rows), store.policy)
 
@@ -75,15 +75,15 @@ def with_tail(store: Store, tail_slots: int, tail: range) -> Store:
 
 
 def with_rows(store: Store, chosen: Tensor) -> Store:
-    """With a copy of the chosen rows, which may repeat, and the same pool."""
+    """A store with a copy of the chosen rows, which may repeat, and the same pool."""
     with plain_tensors(store.device):
         return Store(store.pool, Rows(*(tensor.index_select(0, chosen) for tensor in store.rows)), store.policy)
 
 
 def overwrite_rows(target: Store, source: Store) -> None:
     with plain_tensors(target.device):
-        for own, other in zip(target.rows, source.rows, strict=True):
-            own.copy_(other)
+        for tensor, other in zip(target.rows, source.rows, strict=True):
+            tensor.copy_(other)
 
 
 def small_state(rows: Rows) -> dict[str, Tensor]:
@@ -120,13 +120,13 @@ def crop_rows(store: Store, *, packed: int, kept: int) -> None:
         store.count(Count.FITTED).mul_(store.count(Count.SINKS) == store.sink_slots)
         if kept % PAGE:  # a dropped NaN must not linger
             pages = rows.page_table[:, kept // PAGE % store.table_width].long()
-            for block in range(len(store.plan.blocks)):
-                scales = store.pool.block(block).scales
+            for strip in range(len(store.plan.strips)):
+                scales = store.pool.strip(strip).scales
                 scales[pages, :, kept % PAGE :] = 0 if scales.is_floating_point() else ZERO_BYTE
 
 
 def chosen_rows(indices: Any, row_count: int) -> list[int]:
-    """From anything that can index a tensor's first axis."""
+    """Row numbers from anything that can index a tensor's first axis."""
     return (
         torch.arange(row_count, device="cpu")[indices.cpu() if isinstance(indices, Tensor) else indices]
         .reshape(-1)

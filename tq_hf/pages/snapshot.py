@@ -11,18 +11,20 @@ from tq_kernels.pool import Codebook, Pool
 from tq_kernels.store import Count, Policy, Rows, Store
 from tq_kernels.tensors import plain_tensors, sent_to
 
+from ..host.layers import Page
 from .ledger import Ledger, columns_of
 
 _AS_IN_ROWS = ("sink_positions", "order", "stretch", "query_squares", "query_counts", "logit_variance")
 
 
 class Snapshot(NamedTuple):
-    """It shares no tensor with a layer, and nothing writes into it. It has no spare room.
+    """A packed layer's tokens and basis, with no spare room. It shares no tensor with a layer, and never changes.
 
     pages:       int16 [pages, words]
     page_table:  int32 [rows, columns], in order from the position `oldest` on
     sinks, tail: [rows, tokens, heads, channels]. Free sink slots are zero, and the tail is in order.
     fitted:      bool [rows]
+    fitted_at:   how many tokens the basis may depend on, or None if an older file does not say
     The rest is as in `Rows`.
     """
 
@@ -40,6 +42,7 @@ class Snapshot(NamedTuple):
     query_squares: Tensor
     query_counts: Tensor
     logit_variance: Tensor
+    fitted_at: int | None = None
 
     @classmethod
     def of(cls, store: Store, ledger: Ledger, *, oldest: int, packed: int, length: int) -> "Snapshot":
@@ -61,6 +64,33 @@ class Snapshot(NamedTuple):
     @property
     def length(self) -> int:
         return self.packed + self.tail.shape[1]
+
+    @property
+    def kind(self) -> str:
+        return "packed"
+
+    @property
+    def device(self) -> torch.device:
+        return self.tail.device
+
+    def split(self, count: int) -> tuple[list[Page], "Snapshot"]:
+        """The first so many pages of its one row, and the rest."""
+        in_order, table = self.pages, self.page_table[0]
+        if not np.array_equal(table, np.arange(len(table))):
+            in_order = in_order[table]
+        pages = [{"pages": in_order[page : page + 1]} for page in range(count)]
+        return pages, self._with_pages(in_order[count:], packed=self.packed - count * PAGE)
+
+    def after(self, pages: list[Page]) -> "Snapshot":
+        """The snapshot that `split` made these pages and this rest of."""
+        joined = torch.cat([*(page["pages"].to(self.device) for page in pages), self.pages])
+        return self._with_pages(joined, packed=self.packed + len(pages) * PAGE)
+
+    def without_tokens(self) -> "Snapshot":
+        return self._with_pages(self.pages[:0], packed=0)._replace(tail=self.tail[:, :0])
+
+    def _with_pages(self, pages: Tensor, *, packed: int) -> "Snapshot":
+        return self._replace(pages=pages, page_table=np.arange(len(pages), dtype=np.int32)[None], packed=packed)
 
     def opened(self, codebook: Codebook, policy: Policy, dtype: torch.dtype) -> tuple[Store, Ledger]:
         """A new store with these tokens, on the codebook's device."""

@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 from tq_kernels.format import PAGE
 
 from ..checks import require_integer
-from ..spec.model import has_experts, model_shape
+from ..host.config import has_experts, model_shape
 
 ChunkSetting: TypeAlias = int | Literal["auto"] | None
 
@@ -35,12 +35,12 @@ def automatic_chunk(config: PreTrainedConfig, device_type: str, *, rows: int) ->
     return max(1, tokens // rows // PAGE) * PAGE
 
 
-def cut_places(new: range, allowed: range, *, chunk: int | None, checkpoints: Iterable[int] = ()) -> list[int]:
+def cut_places(new: range, allowed: range, *, chunk: int | None, resume_points: Iterable[int] = ()) -> list[int]:
     """The positions at which a chunk begins, other than the first.
 
     They are multiples of the chunk, so a prompt is cut alike wherever its new tokens start.
     """
-    places = set(checkpoints)
+    places = set(resume_points)
     if chunk is not None and len(new) > chunk:
         places.update(range(chunk, new.stop, chunk))
     return sorted(place for place in places if place > new.start and place in allowed)

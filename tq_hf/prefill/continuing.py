@@ -9,10 +9,11 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from transformers import DynamicCache, GenerationMixin
-from transformers.cache_utils import LinearAttentionCacheLayerMixin
+from transformers import DynamicCache
 
-from ..compat import CACHE_KEYWORD
+from ..host.layers import RecurrentLayer
+from ..host.private import has_stock_prefill
+from ..host.versions import CACHE_KEYWORD
 
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # a processor adds them, all zero, to text without images
 _PART = 4  # tokens
@@ -25,7 +26,7 @@ def can_continue(model: Any, token_types: Collection[str], *, token_type: int = 
     """Whether parts with no token types give what the whole does with these inputs, all of `token_type`."""
     if model.config.model_type in _DIFFERENT_IN_PARTS:
         return False
-    if type(model)._prefill is not GenerationMixin._prefill or _counts_from_the_end(model):
+    if not has_stock_prefill(model) or _counts_from_the_end(model):
         return False
     if not token_types and _is_plainly_causal(model):
         return True
@@ -47,7 +48,7 @@ def _is_plainly_causal(model: Any) -> bool:
     """Whether it is one of transformers' own text models, and has only attention layers that say they are causal."""
     if model.config.get_text_config(decoder=True) is not model.config or not getattr(model.config, "is_causal", True):
         return False
-    if any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in DynamicCache(config=model.config).layers):
+    if any(isinstance(layer, RecurrentLayer) for layer in DynamicCache(config=model.config).layers):
         return False
     causal_flags = {module.is_causal for module in model.modules() if hasattr(module, "is_causal")}
     return causal_flags == {True} and type(model).__module__.startswith("transformers.")
@@ -79,7 +80,7 @@ def _agrees_in_parts(model: Any, types: dict[str, int]) -> bool:
 
 
 def _precision(model: Any) -> float:
-    """Of its products, which may be coarser than its dtype."""
+    """The relative precision of a model's products, which may be coarser than its dtype's."""
     is_coarse = torch.is_autocast_enabled(model.device.type) or getattr(model, "hf_quantizer", None) is not None
     is_coarse |= model.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return torch.finfo(torch.bfloat16 if is_coarse else model.dtype).eps

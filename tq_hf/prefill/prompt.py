@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat import CACHE_KEYWORD, sliced_media
-from ..spec.model import rotary_switches
+from ..host.config import rotary_switches
+from ..host.private import sliced_media
+from ..host.versions import CACHE_KEYWORD
 from .continuing import TOKEN_TYPES, can_continue
 
-_MEDIA = "mm_encoder_outputs"  # images and videos that `generate` has encoded beforehand
+MEDIA = "mm_encoder_outputs"  # images and videos that `generate` has encoded beforehand
 _TOKEN_AXES = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1, "cache_position": 0}
 _TOKEN_AXES |= dict.fromkeys(TOKEN_TYPES, -1)
 _SAME_IN_EVERY_PART = {CACHE_KEYWORD, "use_cache", "return_dict", "logits_to_keep"}
-_KNOWN = {*_TOKEN_AXES, *_SAME_IN_EVERY_PART, _MEDIA, "attention_mask"}
+_KNOWN = {*_TOKEN_AXES, *_SAME_IN_EVERY_PART, MEDIA, "attention_mask"}
 
 
 def rows_and_tokens(inputs: dict[str, Any]) -> tuple[int, int]:
@@ -25,18 +26,18 @@ def rows_and_tokens(inputs: dict[str, Any]) -> tuple[int, int]:
 
 
 class Prompt:
-    """`new` has the positions of its tokens, which follow those in the cache."""
+    """The inputs of one forward. `new` has the positions of its tokens, which follow those in the cache."""
 
     def __init__(self, model: Any, inputs: dict[str, Any], *, start: int) -> None:
         self.model = model
         self.inputs = {name: value for name, value in inputs.items() if value is not None}
-        self.media = {kind: output for kind, output in self.inputs.get(_MEDIA, {}).items() if output is not None}
+        self.media = {kind: output for kind, output in self.inputs.get(MEDIA, {}).items() if output is not None}
         self.new = range(start, start + rows_and_tokens(inputs)[1])
 
     def earliest_cut(self) -> int:
-        """From this position on, a cut changes no result. It is the prompt's end if there is no such cut."""
+        """The position from which a cut changes no result. It is the prompt's end if there is no such cut."""
         types = [name for name in TOKEN_TYPES if name in self.inputs]
-        if not (self._has_only_known_inputs() and self._has_a_token_for_each_feature()):
+        if not (self._has_only_known_inputs() and self.has_a_token_for_each_feature()):
             return self.new.stop
         if not can_continue(self.model, types):
             return self.new.stop
@@ -56,7 +57,7 @@ class Prompt:
         token = getattr(self.model.config, f"{kind}_token_id", None)
         return None if token is None or "input_ids" not in self.inputs else self.inputs["input_ids"] == token
 
-    def _has_a_token_for_each_feature(self) -> bool:
+    def has_a_token_for_each_feature(self) -> bool:
         for kind, output in self.media.items():
             placeholders, features = self._placeholders(kind), getattr(output, "pooler_output", None)
             if placeholders is None or features is None:
@@ -66,7 +67,10 @@ class Prompt:
         return True
 
     def _end_of_two_way_tokens(self, types: list[str]) -> int:
-        """Where an image's tokens see each other, transformers masks them rightly only in a first chunk."""
+        """The position after the last token that sees ahead.
+
+        Where an image's tokens see each other, transformers masks them rightly only in a first chunk.
+        """
         typed = [self.inputs[name].reshape(-1, len(self.new)).any(0).nonzero() for name in types]
         last = max((int(places[-1]) for places in typed if len(places)), default=None)
         if last is None or can_continue(self.model, types, token_type=1):
@@ -90,7 +94,7 @@ class Prompt:
     def part(self, start: int, stop: int) -> dict[str, Any]:
         """The inputs for these positions."""
         first, count = start - self.new.start, stop - start
-        inputs = {name: value for name, value in self.inputs.items() if name != _MEDIA}
+        inputs = {name: value for name, value in self.inputs.items() if name != MEDIA}
         for name in _TOKEN_AXES.keys() & inputs.keys():
             inputs[name] = inputs[name].narrow(_TOKEN_AXES[name], first, count).contiguous()
         if "attention_mask" in inputs:
@@ -101,5 +105,5 @@ class Prompt:
             numbers = placeholders.flatten().cumsum(0).view_as(placeholders) - 1  # of each placeholder's feature
             features = numbers.narrow(1, first, count)[placeholders.narrow(1, first, count)]
             if len(features):
-                inputs.setdefault(_MEDIA, {})[kind] = sliced_media(output, features)
+                inputs.setdefault(MEDIA, {})[kind] = sliced_media(output, features)
         return inputs

@@ -11,25 +11,25 @@ from typing import Any
 
 from transformers import Cache
 
-from ..compat import CACHE_KEYWORD
+from ..host.versions import CACHE_KEYWORD
 from .chunks import ChunkSetting, automatic_chunk, cut_places
 from .prompt import Prompt, rows_and_tokens
 
 
 @dataclasses.dataclass
 class Reader:
-    """It reads one model's prompts during one call.
+    """Reads one model's prompts in chunks, during one call.
 
     need_one_logit: caches of whose forwards only the last token's logits are used, though they may give them all
-    checkpoints:    positions at which the prompt is cut in any case, for `at_checkpoint` to be called there
+    resume_points:    positions at which the prompt is cut in any case, for `at_resume_point` to be called there
     """
 
     model: Any
     setting: ChunkSetting
     can_cut: bool = True
     need_one_logit: list[Cache] = dataclasses.field(default_factory=list)
-    checkpoints: Sequence[int] = ()
-    at_checkpoint: Callable[[int], None] = lambda position: None
+    resume_points: Sequence[int] = ()
+    at_resume_point: Callable[[int], None] = lambda position: None
     is_reading: bool = False  # while it runs a chunk's forward
 
     def _chunk(self, rows: int) -> int | None:
@@ -41,14 +41,14 @@ class Reader:
         """A quick test, which most forwards fail."""
         if tokens == 1 or self.is_reading or not self.can_cut:
             return False
-        return bool(self.checkpoints) or tokens > (self._chunk(rows) or tokens)
+        return bool(self.resume_points) or tokens > (self._chunk(rows) or tokens)
 
     def _bounds(self, prompt: Prompt, *, rows: int, kept_logits: int) -> list[int]:
         """The prompt's start, its cuts and its end."""
         new, chunk = prompt.new, self._chunk(rows)
         if self.setting == "auto" and new.stop <= 2 * (chunk or 0):  # one cut would save little
             chunk = None
-        places = cut_places(new, range(new.stop - kept_logits + 1), chunk=chunk, checkpoints=self.checkpoints)
+        places = cut_places(new, range(new.stop - kept_logits + 1), chunk=chunk, resume_points=self.resume_points)
         earliest = prompt.earliest_cut() if places else new.stop
         return [new.start, *(place for place in places if place >= earliest), new.stop]
 
@@ -65,9 +65,9 @@ class Reader:
         *earlier, last = itertools.pairwise(self._bounds(prompt, rows=rows, kept_logits=kept_logits))
         for start, stop in earlier:
             self._read(prompt.part(start, stop), cache)
-            if stop in self.checkpoints:
-                self.at_checkpoint(stop)
-        self.checkpoints = ()
+            if stop in self.resume_points:
+                self.at_resume_point(stop)
+        self.resume_points = ()
         return prompt.part(*last) if earlier else inputs
 
     def _read(self, inputs: dict[str, Any], cache: Cache) -> None:

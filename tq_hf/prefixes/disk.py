@@ -11,12 +11,13 @@ from pathlib import Path
 from filelock import FileLock
 
 from ..files.container import FilePath, Format
-from .pieces import Piece
+from ..files.pieces import Piece
 
 FORMAT = Format("tq-hf prefix", version=1, first_fully_checked=1)
 DEFAULT_BYTES = 10**10
 _SUFFIX = ".tq-prefix"
 _LOCK_SECONDS = 60  # another process may have been stopped while it held the lock
+_SKEW_NANOSECONDS = 60 * 10**9  # between the clocks of machines that share a folder
 _OWN_BYTES = 32  # of the file that counts the others
 
 
@@ -54,7 +55,10 @@ class Folder:
         return None
 
     def keep(self, used: Iterable[str], new: Mapping[str, Piece], discarded: Iterable[str] = ()) -> None:
-        """It writes behind the caller. `used` has the new names too, and the most useful first."""
+        """Write new pieces, renew the used ones, and delete the discarded.
+
+        It writes behind the caller. `used` has the new names too, and the most useful first.
+        """
         copies = {name: piece.copied("cpu") for name, piece in new.items()}
         with self._lock:
             while len(self._writers) > 3 or (self._writers and not self._writers[0].is_alive()):
@@ -98,7 +102,7 @@ class Folder:
         for name in filter(new.__contains__, used):
             data = FORMAT.encoded({"name": name, "piece": new[name].header}, new[name].tensors)
             if held is None or held + len(data) > room:
-                held = self._evict(room=room - len(data), used_before=times[name])
+                held = self._evict(room=room - len(data), in_use=set(map(self._file, used[: used.index(name)])))
             if held + len(data) > room:
                 return
             held += len(data)
@@ -118,12 +122,12 @@ class Folder:
             partial.unlink(missing_ok=True)
 
     def _counted_bytes(self) -> int | None:
-        """At least what the files take. It spares most writes a look at every file."""
+        """An upper bound on the files' bytes, which spares most writes a look at every file."""
         with contextlib.suppress(OSError, ValueError):
             return int((self.path / "tq-prefix.bytes").read_text()) if self._has_counted else None
         return None
 
-    def _evict(self, *, room: int, used_before: int) -> int:
+    def _evict(self, *, room: int, in_use: set[str]) -> int:
         """If the files take more than `room`, free a tenth more than is needed. Returns what they then take."""
         files = []
         for entry in os.scandir(self.path):
@@ -132,9 +136,10 @@ class Folder:
                     files.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
         held, self._has_counted = sum(size for _, size, _ in files), True
         wanted = room - self.most_bytes // 10 if held > room else room
-        for moment, size, path in sorted(files):
-            is_in_use = used_before <= moment <= time.time_ns()  # a later time is another clock's
-            if held > wanted and not is_in_use:
+        # A time in the future is from before the clock was set back, and would otherwise never grow old.
+        latest = time.time_ns() + _SKEW_NANOSECONDS
+        for _, size, path in sorted(files, key=lambda file: (file[0] <= latest, file)):
+            if held > wanted and path not in in_use:
                 Path(path).unlink(missing_ok=True)
                 held -= size
         return held

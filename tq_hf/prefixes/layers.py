@@ -1,58 +1,34 @@
-"""A cache's layers as one piece, and back."""
+"""Cutting a cache into pieces, and filling one from them."""
 
-from typing import Any
-
-import torch
-from transformers.cache_utils import LinearAttentionCacheLayerMixin
-
-from ..cache import exact
-from ..cache.before_graphs import lengthen_rings
+from ..cache import storing
 from ..cache.cache import TurboQuantCache
-from ..cache.layer import PackedLayer
-from ..files import cache_reading, cache_writing
-from ..files.container import OpenFile
-from .pieces import Piece
-
-_FIELDS_VERSION = 7  # of the cache files whose fields a piece has
-
-
-def _keeps_whole_history(layer: Any) -> bool:
-    if isinstance(layer, PackedLayer):
-        return layer.spec.history is None
-    return hasattr(layer, "keys") and cache_writing.window_of(layer) is None
+from ..files import pieces
+from ..files.pieces import Piece
 
 
 def can_go_back(cache: TurboQuantCache) -> bool:
-    """To any of its pages. A model that cannot needs checkpoints."""
-    return all(
-        _keeps_whole_history(layer) and not isinstance(layer, LinearAttentionCacheLayerMixin) for layer in cache.layers
-    )
+    """Whether the cache can resume from any of its pages. One that cannot needs resume points."""
+    return all(layer.keeps_history and not layer.is_recurrent for layer in cache._every_layer())
 
 
-def fewest_kept(cache: TurboQuantCache, length: int) -> int:
-    """That a crop can leave."""
-    if any(map(exact.may_refuse_a_crop, cache.layers)):
-        return length
-    return max((layer.fewest_kept() for layer in cache._packed_layers()), default=0)
+def cut(cache: TurboQuantCache, count: int) -> tuple[list[Piece], Piece, Piece]:
+    """The first so many pages, the rest, and the rest without its tokens. ValueError if it could not be saved."""
+    layers = cache._every_layer()
+    snapshots = storing.snapshots_of(cache._spec, layers, refits=False)
+    paged = [index for index in snapshots if layers[index].keeps_history]
+    by_layer = {}
+    for index in paged:
+        by_layer[index], snapshots[index] = snapshots[index].split(count)
+    pages = [pieces.page_piece({index: by_layer[index][page] for index in paged}) for page in range(count)]
+    emptied = {index: snapshots[index].without_tokens() for index in paged}
+    return pages, pieces.rest_piece(snapshots, paged=paged), pieces.rest_piece(emptied, paged=paged)
 
 
-def piece_of(cache: TurboQuantCache) -> Piece:
-    """It raises ValueError for a cache that could not be saved."""
-    header, tensors = cache_writing.layer_fields(cache._spec, cache.layers)
-    devices = {name.split(".")[1]: str(own.device) for name, own in tensors.items() if _is_a_state(name, own)}
-    paged = [
-        layer
-        for layer, entry in header["layers"].items()
-        if _keeps_whole_history(cache.layers[int(layer)]) and entry.keys() & {"packed", "length"}
-    ]
-    return Piece(header | {"paged": paged, "devices": devices}, tensors)
-
-
-def _is_a_state(name: str, tensor: torch.Tensor) -> bool:
-    return name.startswith("layers.") and tensor.is_floating_point()
-
-
-def restore(piece: Piece, cache: TurboQuantCache) -> None:
-    file = OpenFile(_FIELDS_VERSION, piece.header, piece.tensors, torch.device("cpu"))
-    lengthen_rings(cache.layers, cache_reading.length_in(file))
-    cache_reading.restore(file, cache.layers, devices=piece.header["devices"])
+def fill(cache: TurboQuantCache, pages: list[Piece], rest: Piece) -> bool:
+    """Whether the empty cache now has these pieces' tokens. A file's fields may contradict each other."""
+    try:
+        storing.restore(pieces.joined(pages, rest, cache._spec.layers, cache._codebooks), cache._every_layer())
+    except ValueError:
+        cache.reset()
+        return False
+    return True

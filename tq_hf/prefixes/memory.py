@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Mapping
 
-from .pieces import Piece
+from ..files.pieces import Piece
 
 
 class Memory:

@@ -8,10 +8,9 @@ from tq_kernels.format import PAGE
 
 
 class Names:
-    """Of one sequence's pieces.
+    """The names of one sequence's pieces.
 
-    A page makes sense only with the basis that it was packed in. Caches that descend from one fit are a family,
-    which has a random name.
+    A page makes sense only with the basis that it was packed in, so its name has the random name of that fit.
     """
 
     def __init__(self, owner: bytes, tokens: np.ndarray) -> None:
@@ -25,16 +24,16 @@ class Names:
         return hashlib.sha256(self._starts[pages] + kind.encode()).hexdigest()
 
     def root(self) -> str:
-        """Of the basis and sinks of the latest family that began with this first page."""
+        """The name of the basis and sinks of the latest fit that began with this first page."""
         return self._name(1, "root")
 
-    def page(self, number: int, family: str) -> str:
-        return self._name(number + 1, f"page of {family}")
+    def page(self, number: int, fit: str) -> str:
+        return self._name(number + 1, f"page of {fit}")
 
     def label(self, pages: int) -> str:
-        """Of a list of the ends that have so many whole pages of tokens."""
+        """The name of a list of the ends that have so many whole pages of tokens."""
         return self._name(pages, "label")
 
-    def end(self, pages: int, more: list[int], family: str) -> str:
-        """Of all but the pages of a cache that has seen those tokens, and then these."""
-        return self._name(pages, f"end of {family} after {more}")
+    def end(self, pages: int, more: list[int], fit: str) -> str:
+        """The name of all but the pages of a cache that has seen so many whole pages, and then `more`."""
+        return self._name(pages, f"end of {fit} after {more}")

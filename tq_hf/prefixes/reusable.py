@@ -1,4 +1,4 @@
-"""When the tokens of a `generate` call are all that its cache depends on. Any doubt is a miss, which is only slower."""
+"""When a `generate` call's cache depends on its tokens and media alone. Any doubt is a miss, which is only slower."""
 
 from typing import Any
 
@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from ..compat import CHUNKS_CONTINUE_A_CACHE
+from ..host.config import stable_rotary_length
+from ..host.versions import CHUNKS_CONTINUE_A_CACHE
 from ..prefill.continuing import TOKEN_TYPES, can_continue
-from ..spec.model import stable_rotary_length
+from .media import Media
 
 # Arguments of `generate`, beside a GenerationConfig's fields, that leave the model's keys and values alone.
 _HARMLESS = {
@@ -26,10 +27,12 @@ def tokens_in(arguments: dict[str, Any]) -> Tensor | None:
     return tokens if isinstance(tokens, Tensor) and tokens.dim() == 2 and not tokens.is_floating_point() else None
 
 
-def why_not_by_tokens(model: Any, arguments: dict[str, Any]) -> str | None:
-    """None for one prompt with no embeddings, images, positions or cache of its own."""
+def why_not_by_tokens(model: Any, arguments: dict[str, Any], media: Media | None) -> str | None:
+    """Why the call cannot use a prefix. None for one prompt with no embeddings, positions or cache of its own."""
     given = {name for name, value in arguments.items() if value is not None}
     given -= {name for name in given & {*TOKEN_TYPES} if not torch.as_tensor(arguments[name]).any()}
+    if media is not None:
+        given -= {*media.inputs, *media.types}
     if others := given - _HARMLESS - _CONFIG_FIELDS:
         return f"the call has {', '.join(sorted(others))}"
     if model.training:
@@ -44,7 +47,7 @@ def why_not_by_tokens(model: Any, arguments: dict[str, Any]) -> str | None:
 
 
 def is_plain(config: Any, mode: Any, model_kwargs: dict[str, Any], prompt: np.ndarray) -> bool:
-    """Once `generate` has merged its settings and made its mask: one sequence, decoded a token at a time, unpadded."""
+    """Whether the call, with its merged settings and its mask, decodes one unpadded sequence a token at a time."""
     if mode not in ("greedy_search", "sample") or (config.num_return_sequences or 1) > 1:
         return False
     if config.prefill_chunk_size is not None and not CHUNKS_CONTINUE_A_CACHE:

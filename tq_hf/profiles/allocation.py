@@ -27,7 +27,7 @@ class Sensitivity(NamedTuple):
     """Each is float32 [layers, heads, runs, runs], over runs of ranked channels.
 
     Entry [a, b] is run a's energy times how much error in run b matters. A segment spreads the energy of its runs
-    evenly over its channels, so it costs its noise times the sum of its square block, over its channels.
+    evenly over its channels, so it costs its noise times the sum of its square strip, over its channels.
 
     keys, values: for the KL of the model's predictions, as shares of its total
     logits:       for the variance of an attention logit
@@ -39,13 +39,13 @@ class Sensitivity(NamedTuple):
 
 
 def predicted(matrices: Tensor, codecs: list[Codec]) -> np.ndarray:
-    """[heads of all layers, codecs]"""
+    """The harm that each codec would do in each head: [heads of all layers, codecs]."""
     edges = [0, *split_points(codecs[0].dim), codecs[0].dim]
     weights = np.zeros((len(codecs), len(edges) - 1, len(edges) - 1))
-    for own, codec in zip(weights, codecs, strict=True):
+    for side_weights, codec in zip(weights, codecs, strict=True):
         for index, segment in enumerate(codec.segments):
             runs = slice(edges.index(codec.ranks(index).start), edges.index(codec.ranks(index).stop))
-            own[runs, runs] = segment.noise / segment.channels
+            side_weights[runs, runs] = segment.noise / segment.channels
     return np.einsum("hab,cab->hc", matrices.flatten(0, 1).double().numpy(), weights)
 
 
@@ -113,9 +113,9 @@ def _spend_by_group(harm: np.ndarray, bits: np.ndarray, groups: np.ndarray, budg
     tier_of = np.zeros(len(harm), int)
     for group in np.unique(groups):
         members = groups == group
-        if (own := _spend(harm[members], bits, budget * members.mean())) is None:
+        if (spent := _spend(harm[members], bits, budget * members.mean())) is None:
             return None
-        tier_of[members] = own
+        tier_of[members] = spent
     return tier_of
 
 
@@ -156,7 +156,9 @@ def _extra_bits(tiers: list[Tier], uniform: Tier, sensitivity: Sensitivity) -> i
 
 
 def allocate(sensitivity: Sensitivity, layers: dict[int, int], key_dim: int, value_dim: int, bits: float) -> Allocation:
-    """It takes no more bytes than the recipe's own codecs do at this ceiling, and is those if nothing beats them.
+    """Divide a ceiling among the heads.
+
+    It takes no more bytes than the recipe's own codecs do at this ceiling, and is those if nothing beats them.
 
     layers: the group of each, which has its own share of the bits
     """
@@ -178,4 +180,6 @@ def allocate(sensitivity: Sensitivity, layers: dict[int, int], key_dim: int, val
             best, least_harm = choice._replace(tier_of=tier_of), harm[np.arange(heads), tier_of].sum()
 
     tiers, numbers = _tiers(keys, values, best), best.tier_of.reshape(len(layers), -1)
-    return Allocation.of({layer: [tiers[tier] for tier in own] for layer, own in zip(layers, numbers, strict=True)})
+    return Allocation.of(
+        {layer: [tiers[tier] for tier in head_tiers] for layer, head_tiers in zip(layers, numbers, strict=True)}
+    )

@@ -17,10 +17,10 @@ from tq_kernels.sdpa import without_cudnn
 
 from ..checks import MAX_DIM, require_integer
 from ..files.container import Format, OpenFile
+from ..host.config import model_shape
+from ..host.running import evaluating
 from ..identity.record import WeightsRecord
-from ..running import evaluating
 from ..spec.adaptive import split_points
-from ..spec.model import model_shape
 from ..spec.options import Allocation
 from .allocation import Sensitivity, allocate
 from .passages import built_in_texts
@@ -100,7 +100,7 @@ def for_any_weights(profile: Profile) -> Profile:
 
 
 def fields_of(profile: Profile) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """For a file's header, and its tensors. A cache's file holds its profile in the same way."""
+    """A profile as a file's header and tensors. A cache's file holds its profile in the same way."""
     tensors = {f"profile.{name}": tensor for name, tensor in profile._sensitivity._asdict().items()}
     return {"profile": profile._header}, tensors
 
@@ -138,26 +138,26 @@ def head_shares(profile: Profile) -> dict[int, list[float]]:
 
 
 def require_its_model(profile: Profile, config: PreTrainedConfig, weights: WeightsRecord) -> None:
-    own, other = profile._header, {"name": config.name_or_path, "model": _identity(config)}
-    for field, value in own["model"].items():
+    measured, other = profile._header, {"name": config.name_or_path, "model": _identity(config)}
+    for field, value in measured["model"].items():
         if other["model"].get(field) != value:
             raise ValueError(
-                f"This profile was measured on {_title(own)}, which has {field}={value}, but {_title(other)} has "
+                f"This profile was measured on {_title(measured)}, which has {field}={value}, but {_title(other)} has "
                 f"{other['model'].get(field)}. Measure one for this model with Profile.measure or `tq-eval profile`."
             )
-    if max(own["layers"]) >= other["model"]["num_hidden_layers"]:
-        raise ValueError(f"This profile has a layer {max(own['layers'])}, which {_title(other)} does not.")
+    if max(measured["layers"]) >= other["model"]["num_hidden_layers"]:
+        raise ValueError(f"This profile has a layer {max(measured['layers'])}, which {_title(other)} does not.")
     is_its_model = not profile._checks_model or profile._weights.has_weights_of(weights)
     if is_its_model is False:
         raise ValueError(
-            f"This profile was measured on {_title(own)}, and {_title(other)} has other weights. Another model's "
+            f"This profile was measured on {_title(measured)}, and {_title(other)} has other weights. Another model's "
             "profile can be worse than none. Measure one with Profile.measure or `tq-eval profile`, or open this one "
             "with Profile.load(path, check_model=False)."
         )
-    names = {os.path.basename(header["name"].rstrip("/\\")).lower() for header in (own, other)}
+    names = {os.path.basename(header["name"].rstrip("/\\")).lower() for header in (measured, other)}
     if is_its_model is None and len(names - {""}) > 1:
         warnings.warn(
-            f"This profile was measured on {_title(own)}. {_title(other)} has the same shape, but if its weights "
+            f"This profile was measured on {_title(measured)}. {_title(other)} has the same shape, but if its weights "
             "differ, measure a profile for it.",
             stacklevel=3,
         )
@@ -166,7 +166,7 @@ def require_its_model(profile: Profile, config: PreTrainedConfig, weights: Weigh
 @functools.lru_cache(maxsize=32)  # every new cache asks again
 def allocation_of(profile: Profile, bits: float, groups: tuple[tuple[int, ...], ...]) -> Allocation | None:
     """No bits move between these groups of layers: a sliding one's pages stop growing, and the others' do not."""
-    header, group_of = profile._header, {layer: number for number, own in enumerate(groups) for layer in own}
+    header, group_of = profile._header, {layer: number for number, group in enumerate(groups) for layer in group}
     kept = [nth for nth, layer in enumerate(header["layers"]) if layer in group_of]
     if not kept:
         return None

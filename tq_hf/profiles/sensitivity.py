@@ -8,16 +8,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
-from transformers.cache_utils import DynamicLayer
+from transformers import DynamicCache, DynamicLayer
 
 from tq_kernels.format import KEYS, PAGE, VALUES
 from tq_kernels.torch_backend.fit import by_token, page_means
 
 from ..attention.call import AttentionCall
-from ..attention.stand_ins import stand_ins
-from ..cache.growing import GrowingLayer
-from ..compat import CACHE_KEYWORD
+from ..attention.stand_ins import Step, stand_ins
+from ..host.versions import CACHE_KEYWORD
+from ..layers.growing import GrowingLayer
 from ..notices import QuietNotices
 from ..pages.codebooks import Codebooks
 from ..spec.adaptive import AdaptiveRecipe, split_points
@@ -32,22 +31,12 @@ FEWEST_TOKENS = SCORED + PAGE + AdaptiveRecipe().window
 _LABEL_SAMPLES = 4
 
 
-class _Prefill:
+class _Prefill(Step):
     """A step that attends exactly, while a real layer fits its basis as it would in use."""
-
-    filled: int | None = None
-    is_decoded = False
-    eager_query: Tensor | None = None
 
     def __init__(self, probe: "_Probe", keys: Tensor, values: Tensor) -> None:
         self.probe, self.tokens = probe, (keys, values)
         self.packed_step = probe.packed.begin_step(keys, values)
-
-    def dense(self, side: int) -> Tensor:
-        return self.tokens[side]
-
-    def attend(self, call: AttentionCall) -> Tensor:
-        return call.over(*self.tokens)
 
     def observe(self, call: AttentionCall) -> None:
         squares = (call.query[0].float() * call.scale).square()
@@ -130,7 +119,7 @@ def _squared_gradients(log_probs: Tensor, leaves: list[Tensor], generator: torch
 
 
 def _by_run(ranked: Tensor) -> Tensor:
-    """[..., dim] -> [..., runs], summed between the ranks at which a codec may change its width."""
+    """Sum [..., dim] to [..., runs], between the ranks at which a codec may change its width."""
     return torch.stack([run.sum(-1) for run in ranked.tensor_split(split_points(ranked.shape[-1]), -1)], -1)
 
 
@@ -141,7 +130,7 @@ def _layer_sensitivity(probe: _Probe, key_squares: Tensor, value_squares: Tensor
     coded = slice(store.sink_slots, packed)
 
     def in_basis(side: int, energy: Tensor, stretch_power: int) -> Tensor:
-        """[heads, tokens, dim] -> [heads, tokens, runs]"""
+        """Rank and stretch energies [heads, tokens, dim], and sum them to [heads, tokens, runs]."""
         order, stretch = (field[0, :, None, store.channels(side)] for field in (store.rows.order, store.rows.stretch))
         return _by_run(energy.take_along_dim(order.long(), 2) * stretch**stretch_power).cpu()
 

@@ -54,7 +54,7 @@ class AdaptiveRecipe(Recipe):
         spreads, weight = (key_spreads, _KEY_WEIGHT) if side == KEYS else (_VALUE_SPREADS, 1.0)
         segment = functools.partial(curved_segment, trellis=is_compact, scale_bytes=1 if is_compact else 2)
         normal, whole = NormalDist(), [segment(dim, width) for width in WIDTHS]
-        candidates = [Candidate(Codec((own,), dim, centred=True), own.noise * weight) for own in whole]
+        candidates = [Candidate(Codec((segment,), dim, centred=True), segment.noise * weight) for segment in whole]
         for upper in split_points(dim):
             shares = [normal.cdf(spread + normal.inv_cdf(upper / dim)) for spread in spreads]
             upper_cost = fmean(share**2 for share in shares) * dim / upper

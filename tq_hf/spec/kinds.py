@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
-from transformers import DynamicCache, PreTrainedConfig
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers import DynamicCache, DynamicLayer, PreTrainedConfig
 
 from tq_kernels.format import PAGE
 
+from ..host.layers import SlidingLayer
 from .layers import Kind, LayerSpec
 
 
@@ -21,7 +21,7 @@ def layer_specs(config: PreTrainedConfig, template: LayerSpec, skipped: Collecti
         releasing = set()
     specs = []
     for index, layer in enumerate(layers):
-        kind = Kind.WINDOW if type(layer) is DynamicSlidingWindowLayer else Kind.OTHER
+        kind = Kind.SLIDING if type(layer) is SlidingLayer else Kind.OTHER
         if index not in skipped and (index in whole or index in releasing):
             kind = Kind.PACKED
         elif index in whole or (index in releasing and template.max_length is not None):
@@ -40,7 +40,7 @@ def whole_history_layers(layers: list[Any], text_config: PreTrainedConfig) -> di
     """
     context = getattr(text_config, "max_position_embeddings", None)
     has_long_windows = context is not None and _all_windows(layers, at_least=context / 4)
-    kinds = (DynamicLayer, DynamicSlidingWindowLayer) if has_long_windows else (DynamicLayer,)
+    kinds = (DynamicLayer, SlidingLayer) if has_long_windows else (DynamicLayer,)
     return {index: getattr(layer, "sliding_window", None) for index, layer in enumerate(layers) if type(layer) in kinds}
 
 
@@ -54,4 +54,4 @@ def _releasing_layers(layers: list[Any], whole: Collection[int], window: int) ->
 def _all_windows(layers: list[Any], at_least: float) -> bool:
     """One mask serves all sliding layers, so they are all treated alike."""
     sliding = [layer for layer in layers if getattr(layer, "is_sliding", False)]
-    return all(type(layer) is DynamicSlidingWindowLayer and layer.sliding_window >= at_least for layer in sliding)
+    return all(type(layer) is SlidingLayer and layer.sliding_window >= at_least for layer in sliding)

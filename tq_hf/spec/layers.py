@@ -29,7 +29,7 @@ def spare_slots(*, page_bytes: float, slot_bytes: int, is_on_triton: bool = True
 class Kind(enum.Enum):
     PACKED = enum.auto()
     SKIPPED = enum.auto()  # exact, but with every token and the mask of a packed layer
-    WINDOW = enum.auto()  # transformers' own sliding layer
+    SLIDING = enum.auto()  # transformers' own sliding layer
     OTHER = enum.auto()  # any other of transformers' own, such as a recurrent one
 
 
@@ -62,7 +62,7 @@ class LayerSpec:
 
     @property
     def ring_pages(self) -> int:
-        """So many always hold the packed part of the history. A partly filled page has displaced a whole one."""
+        """How many pages always hold the packed part of the history. A partly filled page has displaced a whole one."""
         assert self.history is not None
         return page_count(self.history - self.policy.window) + (self.policy.granule < PAGE)
 

@@ -29,20 +29,21 @@ class Allocation:
 
     @classmethod
     def of(cls, tiers_by_layer: dict[int, list[Tier]]) -> "Allocation":
-        """From the tier of each head."""
-        in_use = dict.fromkeys(tier for own in tiers_by_layer.values() for tier in own)
+        """An allocation from the tier of each head."""
+        in_use = dict.fromkeys(tier for head_tiers in tiers_by_layer.values() for tier in head_tiers)
         tiers = tuple(sorted(in_use, key=lambda tier: sum(map(token_bits, tier))))
-        return cls(tiers, {layer: tuple(map(tiers.index, own)) for layer, own in tiers_by_layer.items()})
+        return cls(tiers, {layer: tuple(map(tiers.index, head_tiers)) for layer, head_tiers in tiers_by_layer.items()})
 
     def plan(self, layer: int, heads: int, key_dim: int, value_dim: int) -> Plan:
-        own, (keys, values) = self.heads_by_layer[layer], self.tiers[0]
-        if (len(own), keys.dim, values.dim) != (heads, key_dim, value_dim):
+        head_tiers, (keys, values) = self.heads_by_layer[layer], self.tiers[0]
+        if (len(head_tiers), keys.dim, values.dim) != (heads, key_dim, value_dim):
             raise ValueError(
-                f"The profile has {len(own)} KV heads of size {keys.dim} in layer {layer}, but the model gave {heads} "
-                f"of size {key_dim}. A profile cannot be used under tensor parallelism, or with another model."
+                f"The profile has {len(head_tiers)} KV heads of size {keys.dim} in layer {layer}, but the model "
+                f"gave {heads} of size {key_dim}. A profile cannot be used under tensor parallelism, or with another "
+                "model."
             )
-        blocks = [codec for tier in own for codec in self.tiers[tier]]
-        return plan_of(blocks, known=[codec for tier in self.tiers for codec in tier], known_tiers=self.tiers)
+        strips = [codec for tier in head_tiers for codec in self.tiers[tier]]
+        return plan_of(strips, known=[codec for tier in self.tiers for codec in tier], known_tiers=self.tiers)
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Options:
 
     @property
     def may_widen(self) -> bool:
-        """`key_bits` and the paper's recipes mean exactly what they say."""
+        """Whether a layer may get extra bits. `key_bits` and the paper's recipes mean exactly what they say."""
         return isinstance(self.recipe, AdaptiveRecipe) and self.ceilings.key_bits is None
 
     def arguments(self) -> dict[str, Any]:

@@ -25,7 +25,7 @@ class PaperRecipe(Recipe):
         return Policy(window=self.window, granule=1, stretched=False, fit_tokens=UNLIMITED)
 
     def candidates(self, side: int, dim: int, ceilings: Ceilings) -> list[Candidate]:
-        """b bits a channel, and one more for the outliers. The more code bits, the better."""
+        """Codecs with b bits a channel, and one more for the outliers. The more code bits, the better."""
         candidates = []
         for width, outliers in itertools.product(WIDTHS, range(0, dim - FEWEST_CHANNELS + 1, FEWEST_CHANNELS)):
             if outliers and width == max(WIDTHS):

@@ -35,7 +35,7 @@ def token_bits(codec: Codec) -> float:
 
 @dataclass(frozen=True)
 class Recipe(ABC):
-    """Its codecs depend on head sizes and ceilings alone."""
+    """A way to choose codecs. Its codecs depend on head sizes and ceilings alone."""
 
     window: int
     sinks: int

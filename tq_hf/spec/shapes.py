@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from torch import Tensor
 from transformers import AutoModel, AutoModelForCausalLM, DynamicCache, PreTrainedConfig
 
 from tq_kernels.plan import Plan
 
-from ..compat import CACHE_KEYWORD
-from ..running import evaluating
+from ..host.layers import ExactLayer
+from ..host.private import set_attention
+from ..host.running import read_zeros
 
 
 class LayerShape(NamedTuple):
@@ -32,26 +32,19 @@ class LayerShape(NamedTuple):
 
 
 def shape_of_exact(layer: Any) -> LayerShape:
-    states = [state for name in ("conv_states", "recurrent_states") for state in getattr(layer, name, {}).values()]
-    state_bytes = sum(state[:1].nbytes for state in states if state is not None)
-    keys = getattr(layer, "keys", None)
-    if not isinstance(keys, Tensor) or keys.dim() != 4:
+    exact = ExactLayer(layer)
+    state_bytes = sum(state[:1].nbytes for state in exact.states())
+    if not exact.has_tokens:
         return LayerShape(state_bytes=state_bytes)
-    return LayerShape(keys.shape[1], keys.shape[3], layer.values.shape[-1], keys.dtype.itemsize, state_bytes)
-
-
-def read_zeros(model: Any, cache: DynamicCache, tokens: int = 1) -> None:
-    """Run the model over so many tokens of one row, for their shapes alone."""
-    prompt = torch.zeros((1, tokens), dtype=torch.long, device=model.device)
-    with torch.no_grad(), evaluating(model):
-        model.base_model(input_ids=prompt, use_cache=True, **{CACHE_KEYWORD: cache})
+    keys, values = layer.keys, layer.values
+    return LayerShape(keys.shape[1], keys.shape[3], values.shape[-1], keys.dtype.itemsize, state_bytes)
 
 
 @contextlib.contextmanager
 def without_weights(config: PreTrainedConfig, dtype: torch.dtype, *, experts: str = "batched_mm") -> Iterator[Any]:
     """The text model on the meta device, with attention and experts that look at no values."""
     config = copy.deepcopy(config.get_text_config(decoder=True))
-    config._attn_implementation, config._experts_implementation = "eager", experts
+    set_attention(config, "eager", experts=experts)
     try:
         with torch.device("meta"):
             yield AutoModel.from_config(config, dtype=dtype)

@@ -69,7 +69,7 @@ def cache_bytes(
     pairs = list(zip(specs, shapes, strict=True))
     plans = {spec.plan(shape) for spec, shape in pairs if spec.kind is Kind.PACKED and shape.heads}
     constants = torch.float32.itemsize * sum({plan.codecs: plan.constant_count for plan in plans}.values())
-    entries = ENTRY_BYTES * sum(len(plan.blocks) * plan.most_segments for plan in plans)
+    entries = ENTRY_BYTES * sum(len(plan.strips) * plan.most_segments for plan in plans)
     return constants + entries + rows * sum(row_bytes(spec, shape, tokens, at_peak=at_peak) for spec, shape in pairs)
 
 
@@ -95,17 +95,17 @@ def savings_in_words(
     exact = [(spec, shape) for spec, shape in pairs if spec.kind is not Kind.PACKED and any(shape)]
     lines = []
     for tokens in sorted({min(length, longest or length) for length in _LENGTHS_TO_SHOW}):
-        own = cache_bytes(specs, shapes, tokens=tokens, rows=1)
+        ours = cache_bytes(specs, shapes, tokens=tokens, rows=1)
         dense = sum(dense_row_bytes(*pair, tokens) for pair in pairs)
-        line = f"One row of {tokens:,} tokens takes {own / 1e6:,.2f} MB, and {dense / own:.2f}× that in DynamicCache."
+        line = f"One row of {tokens:,} tokens takes {ours / 1e6:,.2f} MB, and {dense / ours:.2f}× that in DynamicCache."
         if exact:
-            line += f" Uncompressed layers hold {sum(row_bytes(*pair, tokens) for pair in exact) / own:.0%}."
+            line += f" Uncompressed layers hold {sum(row_bytes(*pair, tokens) for pair in exact) / ours:.0%}."
         lines.append(line)
     by_reason: dict[str, list[str]] = {}
     for spec, shape in exact:
         by_reason.setdefault(_why_uncompressed(spec, shape, skipped), []).append(str(spec.index))
     lines += widening_in_words(pairs)
-    return lines + [f"Uncompressed, as {reason}: layers {', '.join(own)}." for reason, own in by_reason.items()]
+    return lines + [f"Uncompressed, as {reason}: layers {', '.join(indices)}." for reason, indices in by_reason.items()]
 
 
 def _why_uncompressed(spec: LayerSpec, shape: LayerShape, skipped: Sequence[int]) -> str:

@@ -1,4 +1,4 @@
-"""Nearest-neighbour search over the same packed pages as the cache: one block a page, a vector a token."""
+"""Nearest-neighbour search over the same packed pages as the cache: one strip a page, a vector a token."""
 
 import copy
 import os
@@ -15,7 +15,7 @@ from tq_kernels.pool import Codebook, Pool, grown_capacity
 from tq_kernels.tensors import chunks, norms, plain_tensors, send_by_value
 
 from ..checks import MAX_DIM, require_integer
-from ..files.codecs import CodecWriter, read_blocks, read_codec
+from ..files.codecs import CodecWriter, read_codec, read_strips
 from ..files.container import Format
 from ..memory import held_bytes
 from ..spec.tables import build_tables, curved_segment
@@ -26,7 +26,7 @@ from .ids import IdSet
 _FORMAT = Format("tq-hf index", version=5, first_fully_checked=3)
 _METRICS = ("cosine", "ip")
 _VARIANTS = ("rescaled", "mse", "prod")
-_QUERY_BLOCK = 1024
+_QUERIES_AT_ONCE = 1024
 
 
 class VectorIndex:
@@ -137,10 +137,11 @@ class VectorIndex:
         with self._lock, plain_tensors(self._pool.pages.device):
             scores = torch.full((len(checked), k), -torch.inf, dtype=torch.float32, device="cpu")
             ids = torch.full_like(scores, -1, dtype=torch.int64)
-            for start in range(0, len(checked) if self._count else 0, _QUERY_BLOCK):
-                part = slice(start, start + _QUERY_BLOCK)
-                best, slots = self._best(self._prepared(checked[part]), min(k, self._count))
-                scores[part, : best.shape[1]], ids[part, : best.shape[1]] = best, self._ids[slots.cpu()]
+            if self._count:
+                for start in range(0, len(checked), _QUERIES_AT_ONCE):
+                    part = slice(start, start + _QUERIES_AT_ONCE)
+                    best, slots = self._best(self._prepared(checked[part]), min(k, self._count))
+                    scores[part, : best.shape[1]], ids[part, : best.shape[1]] = best, self._ids[slots.cpu()]
         if isinstance(queries, Tensor):
             return scores.to(queries.device), ids.to(queries.device)
         return scores.numpy(), ids.numpy()
@@ -192,12 +193,12 @@ class VectorIndex:
             self._centres.forget_removed(self._pool, self._count)
             codecs = CodecWriter()
             codecs.numbers(self._pool.codebook)
-            blocks = Pool(self._pool.codebook, self._pool.pages[: page_count(self._count)]).block(0)
+            strips = Pool(self._pool.codebook, self._pool.pages[: page_count(self._count)]).strip(0)
             header = {"options": options, "next_id": self._next_id, "centres": self._centres.header()}
             tensors = {
-                "vectors.words": blocks.codes[None, None],
-                "vectors.scales": blocks.scales[None, None],
-                "vectors.means": blocks.mean[None, None],
+                "vectors.words": strips.codes[None, None],
+                "vectors.scales": strips.scales[None, None],
+                "vectors.means": strips.mean[None, None],
                 "ids": self._ids[: self._count],
             }
             _FORMAT.write(
@@ -214,9 +215,9 @@ class VectorIndex:
             codec, tables = read_codec(file, 0, centred=False)
             if codec.dim != index.dim + index.dim % 2:
                 raise ValueError(f"its codes are not for dim={index.dim}.")
-            blocks = read_blocks(file, "vectors", codec, 1, 1, page_count(len(ids)))
+            strips = read_strips(file, "vectors", codec, 1, 1, page_count(len(ids)))
             index._pool = Pool.empty(Codebook.of(plan_of([codec]), [tables], file.device), page_count(len(ids)))
-            for target, source in zip(index._pool.block(0), blocks, strict=True):
+            for target, source in zip(index._pool.strip(0), strips, strict=True):
                 target.copy_(source[0, 0])
             pages.erase(index._pool, len(ids))  # before version 5, a file kept the codes of removed vectors
             index._centres = Centres(codec.dim, file.device)

@@ -1,4 +1,4 @@
-"""Vectors in a pool whose pages are one block each: vector i is token i."""
+"""Vectors in a pool whose pages are one strip each: vector i is token i."""
 
 from collections.abc import Iterator
 
@@ -16,7 +16,7 @@ def write(pool: Pool, start: int, vectors: Tensor) -> None:
     """Code float32 vectors [n, dim] from slot `start` on."""
     backend, codec = backend_for_vectors(pool), pool.codebook.plan.codec(0)
     levels, rotation = pool.codebook.tables(codec)
-    touched = Pool(pool.codebook, pool.pages[start // PAGE : page_count(start + len(vectors))]).block(0)
+    touched = Pool(pool.codebook, pool.pages[start // PAGE : page_count(start + len(vectors))]).strip(0)
     for index, segment in enumerate(codec.segments):
         first = codec.first_coord(index)
         if segment.scaling is Scaling.RESIDUAL and first:
@@ -41,7 +41,9 @@ def scores(pool: Pool, queries: Tensor, slots: range) -> Iterator[tuple[int, Ten
 def copy(source: Pool, sources: Tensor, target: Pool, targets: Tensor) -> None:
     """Copy these slots' codes as they are, so that no vector is quantized twice. The pools may be the same."""
     codec = target.codebook.plan.codec(0)
-    for slots in torch.stack([sources, targets]).to(target.pages.device).split(PAGE, 1) if len(sources) else ():
+    pairs = torch.stack([sources, targets]).to(target.pages.device)
+    for first in range(0, len(sources), PAGE):
+        slots = pairs[:, first : first + PAGE]
         (read, source_page), (written, target_page) = ((side // PAGE).unique(return_inverse=True) for side in slots)
         source_slot, target_slot = slots % PAGE
         old, new = source.gather([0], read), target.gather([0], written)
@@ -64,4 +66,4 @@ def coords(pool: Pool, page_ids: Tensor) -> Tensor:
     """These pages' vectors [pages * PAGE, dim], decoded but still rotated."""
     codec = pool.codebook.plan.codec(0)
     chosen = Pool(pool.codebook, pool.pages[page_ids])
-    return backend_for_vectors(pool).unpack(chosen.block(0), codec, pool.codebook.tables(codec).levels).flatten(0, 1)
+    return backend_for_vectors(pool).unpack(chosen.strip(0), codec, pool.codebook.tables(codec).levels).flatten(0, 1)

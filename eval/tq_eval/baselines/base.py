@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig
 
-from tq_hf.internals import AttentionCall, stand_ins, whole_history_layers
+from tq_hf.internals import AttentionCall, Step, stand_ins, whole_history_layers
 
 from .decoded import Decoded
 from .layer import BaselineLayer
@@ -104,7 +104,7 @@ class BaselineCache(DynamicCache):
                 layer.decoded[side].extend(tokens)
 
     def _run_method(self, layer: BaselineLayer, queries: Tensor | None) -> bool:
-        """Returns whether it has dropped tokens."""
+        """Give the exact tokens to `compress`. Returns whether it has dropped tokens."""
         exact = layer.keys, layer.values
         spans = [slice(self.sinks, max(self.sinks, tokens.shape[2] - self.window)) for tokens in exact]
         shown = [tokens[:, :, span] for tokens, span in zip(exact, spans, strict=True)]
@@ -131,8 +131,8 @@ def require_exact_ends(sinks: int, window: int) -> None:
 def _checked(returned: Any, shown: list[Tensor], name: str) -> tuple[Any, ...]:
     is_sequence = isinstance(returned, tuple | list) and len(returned) in (2, 3)
     if not is_sequence or not all(
-        isinstance(own, Tensor) and own.shape[:2] + own.shape[3:] == given.shape[:2] + given.shape[3:]
-        for own, given in zip(returned, shown, strict=False)
+        isinstance(kept, Tensor) and kept.shape[:2] + kept.shape[3:] == given.shape[:2] + given.shape[3:]
+        for kept, given in zip(returned, shown, strict=False)
     ):
         raise NotImplementedError(
             f"{name}.compress must return `keys, values` or `keys, values, nbytes`, with tensors that differ from "
@@ -141,12 +141,8 @@ def _checked(returned: Any, shown: list[Tensor], name: str) -> tuple[Any, ...]:
     return (*returned, None)[:3]
 
 
-class _Step:
+class _Step(Step):
     """The stand-ins have a place for every token seen, since the model's mask does."""
-
-    filled: int | None = None
-    is_decoded = False
-    eager_query: Tensor | None = None
 
     def __init__(self, cache: BaselineCache, layer: BaselineLayer, keys: Tensor, values: Tensor) -> None:
         self.cache, self.layer, self.tokens = cache, layer, (keys, values)

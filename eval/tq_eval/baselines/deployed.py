@@ -51,7 +51,9 @@ class BlockCache(BaselineCache):
 
     def compress(self, layer: BaselineLayer, keys: Tensor, values: Tensor, queries: Any) -> tuple[Tensor, Tensor]:
         for side, tokens in (("keys", keys), ("values", values)):
-            layer.store(**{f"{side}_{name}": own for name, own in self._encode(side, tokens.detach().float()).items()})
+            layer.store(
+                **{f"{side}_{name}": tensor for name, tensor in self._encode(side, tokens.detach().float()).items()}
+            )
         return keys[:, :, :0], values[:, :, :0]
 
     def _rotated(self, side: str, tokens: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ def _checked_error(network: Any, prompt: Tensor) -> float:
 
 
 def _logits(network: Any, prompt: Tensor, cache: Cache) -> Tensor:
-    """After each of the prompt's last tokens, which are fed one at a time."""
+    """The logits after each of the prompt's last tokens, which are fed one at a time."""
     with without_cudnn():
         next_logits(network, prompt[:, :-_CHECKED_TOKENS], cache)
         return torch.cat([next_logits(network, token, cache) for token in prompt[:, -_CHECKED_TOKENS:].split(1, 1)])

@@ -75,7 +75,7 @@ def _copies(work: Workload, nbytes: int) -> range:
 
 def _dense_timer(work: Workload, form: _Dense, query: Tensor) -> Callable[[], float]:
     others = [copy.deepcopy(form) for _ in _copies(work, 2 * form.keys.nbytes)[1:]]
-    return kernel_timer([functools.partial(own.attend, query) for own in (form, *others)])
+    return kernel_timer([functools.partial(contender.attend, query) for contender in (form, *others)])
 
 
 def _best_dense(work: Workload, query: Tensor, keys: Tensor, values: Tensor) -> _Dense:

@@ -88,8 +88,8 @@ def interleaved(
                 samples[name].append(timers[name]())
             except torch.OutOfMemoryError:
                 del samples[name]
-    for name, own in samples.items():
-        results[name] = Result.of_seconds(case, name, own)
+    for name, readings in samples.items():
+        results[name] = Result.of_seconds(case, name, readings)
     return results
 
 
@@ -123,7 +123,7 @@ def bandwidth_ceiling(device: torch.device) -> float:
 
 
 def require_close(name: str, actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> float:
-    """Returns the relative error."""
+    """Raise unless two results agree, and return their relative error."""
     error = float((actual.float() - expected.float()).norm() / expected.float().norm())
     if not error <= tolerance:
         raise AssertionError(f"{name} is wrong (relative error {error:.3g}), so it will not be timed.")

@@ -146,7 +146,7 @@ def _room_for_a_cache(network: Any) -> float:
 
 
 def memory(work: Workload, network: Any, size: Size) -> Iterator[Result]:
-    """At the costliest step: the one that packs a page and grows the storage."""
+    """The memory in use at the costliest step: the one that packs a page and grows the storage."""
     size = (size[0], size[1] // PAGE * PAGE + AdaptiveRecipe().window - 2)
     config = network.config
     layer_bytes = 2 * size[0] * config.num_key_value_heads * size[1] * config.head_dim * work.dtype.itemsize

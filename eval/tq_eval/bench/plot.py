@@ -11,10 +11,10 @@ def bar_chart(title: str, rows: list[dict[str, Any]]) -> str:
     """A group of bars for each case: the median, with a line over the range."""
     shapes, y = [f'<text x="10" y="22" font-size="15">{escape(title)}: shorter is better</text>'], 30
     for case, group in itertools.groupby(rows, lambda row: row["case"]):
-        own, y = list(group), y + 3 * _LINE // 2
+        of_group, y = list(group), y + 3 * _LINE // 2
         shapes.append(f'<text x="10" y="{y}" font-weight="bold">{escape(case)}</text>')
-        scale = _BAR / max(row["highest"] for row in own)
-        for row in own:
+        scale = _BAR / max(row["highest"] for row in of_group)
+        for row in of_group:
             y += _LINE
             median, lowest, highest = (scale * row[name] for name in ("median", "lowest", "highest"))
             colour = "#2a78c8" if row["contender"].startswith("ours") else "#a5adb8"

@@ -35,8 +35,8 @@ def first_tokens(work: Workload, network: Any) -> Iterator[Result]:
 
     document = text(work.document_tokens)
     room = 2 * work.document_tokens + _USERS * 512
-    with engine(network, None, room, shares=True) as stock, engine(network, 4, room, shares=True) as own:
-        managers = dict(zip(_BITS, (stock, own), strict=True))
+    with engine(network, None, room, shares=True) as stock, engine(network, 4, room, shares=True) as compressed:
+        managers = dict(zip(_BITS, (stock, compressed), strict=True))
         chats = {name: list(document) for name in managers}
 
         def turn(name: str) -> float:

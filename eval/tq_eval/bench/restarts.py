@@ -63,7 +63,7 @@ def first_tokens(work: Workload, network: Any) -> Iterator[Result]:
 
 
 def look_up(work: Workload) -> Iterator[Result]:
-    """Of prefixes that are one small layer, so that finding them is most of the time."""
+    """Time a look-up of prefixes that are one small layer, so that finding them is most of the time."""
     config = LlamaConfig(hidden_size=16, num_attention_heads=1, num_hidden_layers=1)
     cache, chance = TurboQuantCache(config, backend="torch"), np.random.default_rng(0)
     cache.update(*torch.randn(2, 1, 1, 200, 16), 0)

@@ -21,7 +21,7 @@ _BATCH_TOKENS = 1024
 
 @contextlib.contextmanager
 def engine(network: Any, bits: float | None, tokens: int, shares: bool = False, **options: Any) -> Iterator[Any]:
-    """With the memory that the stock engine needs for so many tokens."""
+    """A batching engine with the memory that the stock engine needs for so many tokens."""
     batching = transformers.ContinuousBatchingConfig(
         num_blocks=-(-tokens // _BLOCK), max_batch_tokens=_BATCH_TOKENS, allow_block_sharing=shares, safety_margin=0.0
     )
@@ -63,7 +63,7 @@ def capacity(work: Workload, device: torch.device) -> Iterator[Result]:
 
 
 def throughput(work: Workload, network: Any) -> Iterator[Result]:
-    """From the first request's arrival to the last token, and while all requests decode."""
+    """Tokens a second, from the first request's arrival to the last token, and while all requests decode."""
     requests, tokens = work.serving_size
     prompts = torch.randint(network.config.vocab_size, (requests, tokens)).tolist()
     decoding: dict[str, list[float]] = {STOCK: [], ours(4): []}
@@ -74,15 +74,15 @@ def throughput(work: Workload, network: Any) -> Iterator[Result]:
             manager.add_requests(prompts, max_new_tokens=work.steps, record_timestamps=True)
             results = [manager.get_result(timeout=3600) for _ in prompts]
         times = [result.timestamps for result in results]
-        all_started, end = max(own[0] for own in times), max(own[-1] for own in times)
-        decoding[name].append((end - all_started) / sum(time > all_started for own in times for time in own))
+        all_started, end = max(moments[0] for moments in times), max(moments[-1] for moments in times)
+        decoding[name].append((end - all_started) / sum(time > all_started for moments in times for time in moments))
         return (end - min(result.created_time for result in results)) / (requests * work.steps)
 
     case = f"serving {work.model_name}, {requests} × {tokens:,}"
     whole = interleaved(
         f"{case}, a token with its prefill", {name: functools.partial(serve, name) for name in decoding}, 1
     )
-    finished = {name: own.pop for name, own in decoding.items() if own}
+    finished = {name: steps.pop for name, steps in decoding.items() if steps}
     alone = interleaved(f"{case}, a decoded token", finished, 1)
     for result in (*whole.values(), *alone.values()):
         result.note = result.note or f"{1 / result.median:.1f} tokens a second"

@@ -35,7 +35,7 @@ def llama_8b(layers: int = 32, kv_heads: int = KV_HEADS) -> LlamaConfig:
 
 
 def narrow_llama_8b(layers: int) -> LlamaConfig:
-    """For where only the shapes of the heads matter."""
+    """A narrow config with Llama-3.1-8B's heads, for where only the shapes of the heads matter."""
     config = llama_8b(layers)
     config.update({"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64, "max_position_embeddings": 8192})
     return config

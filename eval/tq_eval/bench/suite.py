@@ -75,8 +75,12 @@ def _with_ratios(results: list[Result]) -> list[dict[str, Any]]:
     """A ratio is the baseline's cost over the contender's, so above 1 is better."""
     rows = []
     for result in results:
-        baselines = [own for own in results if own.case == result.case and own.contender in BASELINES]
-        ratios = {own.contender: own.median / result.median for own in baselines if not (own.failed or result.failed)}
+        baselines = [other for other in results if other.case == result.case and other.contender in BASELINES]
+        ratios = {
+            baseline.contender: baseline.median / result.median
+            for baseline in baselines
+            if not (baseline.failed or result.failed)
+        }
         rows.append(asdict(result) | {"ratios": ratios})
     return rows
 

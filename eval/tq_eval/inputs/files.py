@@ -18,7 +18,10 @@ Fields = Mapping[str, tuple[str, Callable[[Any], bool]]]  # name -> what it must
 
 
 def files_in(folder: File, suffix: str) -> dict[str, File]:
-    """By their lower-case names without the suffix, in the order of their names. Hidden files are left out."""
+    """A folder's files, by their lower-case names without the suffix, in the order of their names.
+
+    Hidden files are left out.
+    """
     found: dict[str, File] = {}
     files: list[File] = [*folder.iterdir()]
     for file in sorted(files, key=lambda file: file.name):

@@ -29,5 +29,5 @@ NEEDLE = {
 
 
 def is_its_model(name: str) -> bool:
-    """Also under its older name, in a mirror, or in a folder."""
+    """Whether this is the paper's model, also under its older name, in a mirror, or in a folder."""
     return name.rstrip("/\\").lower().endswith("llama-3.1-8b-instruct")

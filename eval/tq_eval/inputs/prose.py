@@ -13,7 +13,7 @@ _WEATHER = ("Fog lay over the bay", "The wind came from the west", "It rained fo
 
 
 def paragraphs(seed: int = 0) -> Iterator[str]:
-    """Without end, each of about 90 tokens."""
+    """Paragraphs without end, each of about 90 tokens."""
     choose = random.Random(seed).choice
     for day in itertools.count(1):
         events = (

@@ -20,7 +20,7 @@ def lead(method: str, rows: list[Row]) -> list[str]:
 
 
 class Range(enum.Enum):
-    """Of a measure, with how the interval of two methods is described."""
+    """The range of a measure, with how the interval of two methods is described."""
 
     SCORE = "of the difference from {against} on the same samples"
     UNBOUNDED = "of the difference from {against} on the same samples, by Student's t"

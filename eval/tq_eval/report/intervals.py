@@ -26,14 +26,16 @@ class _Mean(NamedTuple):
 
     @classmethod
     def of(cls, tasks: Tasks) -> "_Mean":
-        overall = [value for own in tasks for value in own]
-        spreads = [own if len(own) > 1 else overall for own in tasks]  # one record shows no spread of its own
+        overall = [value for task in tasks for value in task]
+        spreads = [task if len(task) > 1 else overall for task in tasks]  # one record shows no spread of its own
         variances = [float(np.var(spread, ddof=1)) for spread in spreads]
-        parts = [variance / len(own) / len(tasks) ** 2 for own, variance in zip(tasks, variances, strict=True)]
+        parts = [variance / len(task) / len(tasks) ** 2 for task, variance in zip(tasks, variances, strict=True)]
         shares = [part / (sum(parts) or 1) for part in parts]
         inverse_freedom = sum(share**2 / (len(spread) - 1) for share, spread in zip(shares, spreads, strict=True))
         freedom = 1 / max(inverse_freedom, 1 / (len(overall) - 1))
-        return cls(fmean(map(fmean, tasks)), sum(parts), freedom, len(tasks) ** 2 / sum(1 / len(own) for own in tasks))
+        return cls(
+            fmean(map(fmean, tasks)), sum(parts), freedom, len(tasks) ** 2 / sum(1 / len(task) for task in tasks)
+        )
 
     @property
     def half_width(self) -> float:
@@ -41,7 +43,7 @@ class _Mean(NamedTuple):
 
 
 def _quantile(freedom: float) -> float:
-    """Of Student's t."""
+    """The 97.5% quantile of Student's t."""
     return float(stdtrit(freedom, 0.975))
 
 
@@ -50,18 +52,18 @@ def is_too_small(tasks: Tasks) -> bool:
 
 
 def of_unbounded(tasks: Tasks) -> Interval:
-    """By Student's t."""
+    """The interval of a mean, by Student's t."""
     mean = _Mean.of(tasks)
     return Interval(mean.value - mean.half_width, mean.value + mean.half_width)
 
 
 def of_score(tasks: Tasks) -> Interval:
-    """From 0 to 1. For scores of 0 or 1 alone, it is near Agresti and Coull's."""
+    """The interval of a score from 0 to 1. For scores of 0 or 1 alone, it is near Agresti and Coull's."""
     return _with_added_samples(_Mean.of(tasks), {0: 2, 1: 2})
 
 
 def of_score_difference(tasks: Tasks) -> Interval:
-    """From -1 to 1. For scores of 0 or 1 alone, it is near Agresti and Min's."""
+    """The interval of a difference from -1 to 1. For scores of 0 or 1 alone, it is near Agresti and Min's."""
     return _with_added_samples(_Mean.of(tasks), {-1: 0.5, 0: 1, 1: 0.5})
 
 
@@ -79,28 +81,30 @@ def _with_added_samples(mean: _Mean, weights: dict[int, float]) -> Interval:
 def of_positive(tasks: Tasks) -> Interval:
     """The mean is above zero."""
     mean = fmean(map(fmean, tasks))
-    relative = [np.array(own) / mean for own in tasks]
+    relative = [np.array(task) / mean for task in tasks]
     return _around(mean, deviations=relative, sizes=relative)
 
 
 def of_ratio(tasks: Tasks, reference: Tasks) -> Interval:
-    """Of two positive means over the same samples."""
+    """The interval of the ratio of two positive means over the same samples."""
     own_mean, other_mean = (fmean(map(fmean, side)) for side in (tasks, reference))
     pairs = [
-        (np.array(own) / own_mean, np.array(other) / other_mean) for own, other in zip(tasks, reference, strict=True)
+        (np.array(task) / own_mean, np.array(other) / other_mean) for task, other in zip(tasks, reference, strict=True)
     ]
-    deviations, sizes = [own - other for own, other in pairs], [(own + other) / 2 for own, other in pairs]
+    deviations, sizes = [ours - other for ours, other in pairs], [(ours + other) / 2 for ours, other in pairs]
     return _around(own_mean / other_mean, deviations=deviations, sizes=sizes)
 
 
 def _around(estimate: float, *, deviations: list[np.ndarray], sizes: list[np.ndarray]) -> Interval:
-    """By Student's t on its logarithm. The arrays are each task's, relative to the estimate.
+    """The interval around an estimate, by Student's t on its logarithm.
+
+    The arrays are each task's, relative to the estimate.
 
     A KL's spread grows with its size, so tasks share one relative spread. Two samples a task then tell enough.
     """
-    if all(len(own) == 1 for own in deviations):
+    if all(len(deviation) == 1 for deviation in deviations):
         deviations, sizes = [np.concatenate(deviations)], [np.concatenate(sizes)]
-    counts, scales = np.array(list(map(len, deviations))), np.array([max(own.mean(), _NEGLIGIBLE) for own in sizes])
+    counts, scales = np.array(list(map(len, deviations))), np.array([max(size.mean(), _NEGLIGIBLE) for size in sizes])
     freedom = int((counts - 1).sum())
     relative_variance = (counts * np.array(list(map(np.var, deviations))) / scales**2).sum() / freedom
     variance = relative_variance * (scales**2 / counts).sum() / len(counts) ** 2

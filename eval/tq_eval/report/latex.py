@@ -39,10 +39,11 @@ def tabular(table: Table) -> str:
 
 
 def section(title: str, notes: list[str], *, tables: dict[str, str], figures: list[str]) -> str:
-    """`tables` has the files by their titles, of which the first has none."""
+    """A section of the report. `tables` has the files by their titles, of which the first has none."""
     fitted = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"
     main, *others = (
-        (own and rf"\subsection*{{{escaped(own)}}}") + rf"{fitted}{{\input{{{file}}}}}" for own, file in tables.items()
+        (caption and rf"\subsection*{{{escaped(caption)}}}") + rf"{fitted}{{\input{{{file}}}}}"
+        for caption, file in tables.items()
     )
     pictures = [rf"\includegraphics[width=\linewidth,height=9cm,keepaspectratio]{{{file}}}" for file in figures]
     return "\n\n".join([rf"\section*{{{escaped(title)}}}", main, escaped(" ".join(notes)), *pictures, *others])

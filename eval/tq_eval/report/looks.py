@@ -14,7 +14,10 @@ _FIRST = ("turboquant", "kivi", "snapkv", "paper", "pyramidkv")  # these keep th
 
 
 def literal(text: str) -> str:
-    """As matplotlib must be given it. Two dollars would open a formula, and a legend hides a leading underscore."""
+    """Text as matplotlib must be given it.
+
+    Two dollars would open a formula, and a legend hides a leading underscore.
+    """
     return (" " if text.startswith("_") else "") + text.replace("$", r"\$")
 
 
@@ -33,13 +36,13 @@ class Looks:
             self._places[family] = (
                 _FIRST.index(head) if is_first else max([len(_FIRST) - 1, *self._places.values()]) + 1
             )
-        known = {*self._families, *(method for own in self._families.values() for method in own)}
+        known = {*self._families, *(method for members in self._families.values() for method in members)}
         for name in sorted(labels.keys() - known):
             raise UserError(f"--label {name}: the report has only {', '.join(sorted(known))}.")
 
     def label(self, text: str) -> str:
-        """Of a method. Any other text stays as it is."""
-        family = next((family for family, own in self._families.items() if text in own), "")
+        """The label of a method. Any other text stays as it is."""
+        family = next((family for family, members in self._families.items() if text in members), "")
         if text in self._labels or family not in self._labels:
             return self._labels.get(text, text)
         return f"{self._labels[family]}, {Name.parse(text).argument}".removesuffix(", ")

@@ -53,7 +53,7 @@ def _write_part(folder: Path, run: Run, runs: list[Run], looks: Looks, against: 
     section.title += f" ({place})" if "/" in place else ""
     section.table, section.details = (
         labelled(section.table),
-        {name: labelled(own) for name, own in section.details.items()},
+        {name: labelled(detail) for name, detail in section.details.items()},
     )
     recorded = (run.settings | run.environment).items()
     section.details["Settings"] = [["Name", "Value"], *([name, json.dumps(value)] for name, value in recorded)]
@@ -95,7 +95,7 @@ def _sample_cell(value: Any) -> str:
 
 
 def _figures(run: Run, runs: list[Run], looks: Looks, stem: str) -> dict[str, Figure]:
-    methods, alike = by_method(run), [own for own in runs if own.task == run.task]
+    methods, alike = by_method(run), [other for other in runs if other.task == run.task]
     with reporter(run) as module:
         figures = {f"{stem}-{kind}": figure for kind, figure in (module.plots(run, methods, looks) if methods else ())}
         if run is alike[-1] and hasattr(module, "plots_across"):

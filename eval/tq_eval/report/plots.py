@@ -27,7 +27,7 @@ def quality_against_memory(
         look, interval = looks.of_method(method), interval_of_mean(methods[method], field, measure)
         bar = None if interval is None else [[max(0, quality - interval.low)], [max(0, interval.high - quality)]]
         axes.errorbar(bits, quality, yerr=bar, capsize=2, elinewidth=0.7, linestyle="none", **look)
-        family = [own for own in points if Name.parse(own).family == Name.parse(method).family]
+        family = [other for other in points if Name.parse(other).family == Name.parse(method).family]
         if method == family[0]:
             axes.plot(*zip(*sorted(map(points.__getitem__, family)), strict=True), color=look["color"], linewidth=1)
     if measure is not Range.POSITIVE:

@@ -18,13 +18,17 @@ def grouped(rows: list[Row], field: str) -> dict[str, list[Row]]:
 def by_method(run: Run) -> dict[str, list[Row]]:
     """The samples that every method has finished, in the same order for each."""
     rows = run.rows()
-    shared = {sample for sample, own in grouped(rows, "sample").items() if len(own) == len(run.settings["methods"])}
+    shared = {
+        sample
+        for sample, of_sample in grouped(rows, "sample").items()
+        if len(of_sample) == len(run.settings["methods"])
+    }
     return grouped([row for row in rows if row["sample"] in shared], "method")
 
 
 def mean(rows: list[Row], field: str) -> float:
-    """Where rows have tasks, each task counts equally."""
-    return fmean(fmean(row[field] for row in own) for own in grouped(rows, "task").values())
+    """A field's mean. Where rows have tasks, each task counts equally."""
+    return fmean(fmean(row[field] for row in of_task) for of_task in grouped(rows, "task").values())
 
 
 def size_field(run: Run) -> str:

@@ -86,7 +86,7 @@ def answers(experiment: Experiment, methods: list[str], prompt: list[int], stopp
 
 
 def continue_greedily(filled: Prefilled, continuations: dict[str, Continuation]) -> None:
-    """Until each has ended. A method leaves the forward once it has."""
+    """Decode the methods until each has ended. A method leaves the forward once it has."""
     logits = filled.logits
     while logits:
         chosen = {method: continuations[method].choose(scores) for method, scores in logits.items()}

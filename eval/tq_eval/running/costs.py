@@ -37,7 +37,7 @@ STOCK, STOCK_IN_CHUNKS = Way(), Way(is_chunked=True)
 
 @dataclass
 class Peak:
-    """Of resident memory on a CPU, and of what torch has reserved on a GPU."""
+    """The peak of resident memory on a CPU, and of what torch has reserved on a GPU."""
 
     before_bytes: int
     most_bytes: int
@@ -53,7 +53,10 @@ def in_new_process(function: Callable[..., Outcome], *arguments: Any) -> Outcome
 
 
 def measured_answer(network: Any, prompt: Tensor, way: Way, **options: Any) -> tuple[Generation, Peak]:
-    """It leaves the model enabled if the way is ours. The options are `generate`'s."""
+    """Answer once, and measure what that costs.
+
+    It leaves the model enabled if the way is ours. The options are `generate`'s.
+    """
     if way.options is not None:
         tq_hf.enable(network, **way.options)
     chunk = automatic_chunk(network.config, network.device.type, rows=1)

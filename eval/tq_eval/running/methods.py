@@ -104,7 +104,7 @@ def _value(text: str) -> Any:
 
 
 def largest_share(method: str) -> float:
-    """Of the full cache's bytes, about the most that a method holds after a long prompt."""
+    """About the largest share of the full cache's bytes that a method holds after a long prompt."""
     name = Name.parse(method)
     if name.head not in _REGISTRY or method == FULL or {"window", "residual", "skip_layers"} & name.options.keys():
         return 1.0
@@ -174,7 +174,7 @@ def _users_function(name: Name) -> Callable[..., Any]:
 
 
 def fingerprint(method: str) -> list[str]:
-    """Of what a method's name does not show: files among its options, and the source of a user's function."""
+    """Digests of what a method's name does not show: files among its options, and the source of a user's function."""
     name = Name.parse(method)
     files = {Path(value) for value in name.options.values() if isinstance(value, str) and os.path.isfile(value)}
     if name.head not in _REGISTRY:
@@ -186,10 +186,10 @@ def _local_sources(module: Any) -> set[Path]:
     """The module's file, and those of the modules in or below its folder that it imports, however indirectly."""
     folder, found, waiting = Path(module.__file__).parent, set(), [module]
     while waiting:
-        own = waiting.pop()
-        file = Path(getattr(own, "__file__", None) or os.devnull)
+        current = waiting.pop()
+        file = Path(getattr(current, "__file__", None) or os.devnull)
         is_local = file.is_relative_to(folder) and "site-packages" not in file.relative_to(folder).parts
         if is_local and file not in found:
             found.add(file)
-            waiting += map(inspect.getmodule, vars(own).values())
+            waiting += map(inspect.getmodule, vars(current).values())
     return found

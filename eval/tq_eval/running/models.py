@@ -166,7 +166,7 @@ class Model:
         return f"{text}\n{CLOSE_THOUGHT}\n\n" if has_no_switch else text
 
     def spelled(self, tokens: list[int]) -> str:
-        """Their text, with that of special tokens."""
+        """The tokens' text, with that of special tokens."""
         return self.tokenizer.decode(tokens)
 
     def decode(self, tokens: list[int]) -> str:
@@ -174,12 +174,12 @@ class Model:
 
 
 def next_logits(network: Any, tokens: Tensor, cache: Cache, **inputs: Tensor) -> Tensor:
-    """Float32 [batch, vocabulary]."""
+    """The next token's logits, as float32 [batch, vocabulary]."""
     return last_logits(network, tokens, cache, 1, **inputs)[:, 0]
 
 
 def last_logits(network: Any, tokens: Tensor, cache: Cache, count: int, **inputs: Tensor) -> Tensor:
-    """Float32 [batch, count, vocabulary]. Logits for a whole long prompt would not fit in memory."""
+    """The last tokens' logits, as float32 [batch, count, vocabulary]. A whole prompt's would not fit in memory."""
     with torch.inference_mode():
         inputs = {name: tensor.to(network.device) for name, tensor in {"input_ids": tokens, **inputs}.items()}
         logits = network(**inputs, use_cache=True, logits_to_keep=count, **{CACHE_KEYWORD: cache}).logits

@@ -27,11 +27,7 @@ class Prefilled(NamedTuple):
     logits: dict[str, Tensor]
 
 
-class _SharedStep:
-    filled: int | None = None
-    is_decoded = False
-    eager_query: Tensor | None = None
-
+class _SharedStep(Step):
     def __init__(self, keys: Tensor, values: Tensor, steps: list[Step]) -> None:
         self.tokens = (keys, values)
         self.steps = steps
@@ -41,9 +37,6 @@ class _SharedStep:
             step.eager_query = self.eager_query
             step.dense(side)  # lets a method that needs SDPA refuse
         return self.tokens[side]
-
-    def attend(self, call: AttentionCall) -> Tensor:
-        return call.over(*self.tokens)
 
     def observe(self, call: AttentionCall) -> None:
         for step in self.steps:
@@ -68,7 +61,7 @@ class _Tee(DynamicCache):
 def prefilled(
     network: Any, methods: list[str], seed: int, tokens: Tensor, *, padding: int = 0, ratio: float | None = None
 ) -> Iterator[Prefilled]:
-    """As many methods at a time as memory holds. Each group's caches are let go when the next is asked for."""
+    """Prefill as many methods at a time as memory holds. A group's caches are let go when the next is asked for."""
     names = {method: sized(method, network, tokens.shape[1], ratio) for method in methods}
     for group in _groups(network, names, tokens):
         filled = prefilled_at_once(network, {method: names[method] for method in group.methods}, seed, tokens, padding)

@@ -74,7 +74,7 @@ def work_through(works: Sequence[Work], deadline: float | None = None) -> None:
 
 @contextlib.contextmanager
 def _stopping_models_at(deadline: float | None) -> Iterator[None]:
-    """From then on, any module's forward raises. One prompt can take many minutes on a CPU."""
+    """Make any module's forward raise after the deadline. One prompt can take many minutes on a CPU."""
     if deadline is None:
         yield
         return

@@ -47,7 +47,7 @@ class Shapes(NamedTuple):
         return Shapes(network, layers, windows, list(compressible))
 
     def full_bytes(self, tokens: int, indices: Sequence[int] | None = None) -> int:
-        """Of the keys and values that the full cache holds, in these layers or in all."""
+        """The bytes of the keys and values that the full cache holds, in these layers or in all."""
         indices = range(len(self.layers)) if indices is None else indices
         kept = [tokens if window is None else min(tokens, window - 1) for window in self.windows]
         return sum(self.layers[index].token_bytes * kept[index] for index in indices)
@@ -113,7 +113,7 @@ _SIZES = {
 
 
 def planned_share(method: str, network: Any, tokens: int) -> float:
-    """Of the full cache's bytes, for a built-in method that has a size."""
+    """The share of the full cache's bytes, for a built-in method that has a size."""
     shapes = Shapes.of(network)
     return _SIZES[Name.parse(method).head].held_bytes(method, shapes, tokens) / shapes.full_bytes(tokens)
 

@@ -39,7 +39,7 @@ class _Stopwatch:
 
 
 def timed_generate(network: Any, prompt: Tensor, cache: Cache | None, **options: Any) -> Generation:
-    """Without a cache, the model makes its own."""
+    """Time one answer. Without a cache, the model makes its own."""
     watch, prompt = _Stopwatch(), prompt.to(network.device)
     options |= {CACHE_KEYWORD: cache, "attention_mask": torch.ones_like(prompt), "streamer": watch, "do_sample": False}
     output = network.generate(prompt, return_dict_in_generate=True, **options)

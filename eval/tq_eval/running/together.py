@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import Cache, DynamicCache, QuantizedCache
 from transformers.cache_utils import DynamicLayer
 
-from tq_hf.internals import AttentionCall, StandIn, stand_ins
+from tq_hf.internals import AttentionCall, StandIn, Step, stand_ins
 
 from .reading import Reading
 
@@ -21,11 +21,7 @@ class _NeedsOneCache(Exception):
     """The model does more with its keys and values than to pass them to SDPA with no mask."""
 
 
-class _JoinedStep:
-    filled: int | None = None
-    is_decoded = False
-    eager_query: Tensor | None = None
-
+class _JoinedStep(Step):
     def __init__(self, attended: list[tuple[Tensor, Tensor]]) -> None:
         self.attended = attended  # each cache's keys and values
 
@@ -43,12 +39,9 @@ class _JoinedStep:
                 outputs.append(call._replace(query=query).over(keys, values))
         return torch.cat(outputs)
 
-    def observe(self, call: AttentionCall) -> None:
-        return
-
 
 class _JoinedCache(DynamicCache):
-    """It stays empty, and gives each cache its rows of a step."""
+    """A cache that stays empty, and gives each of several others its rows of a step."""
 
     def __init__(self, config: Any, caches: list[Cache], seen: int) -> None:
         super().__init__(config=config)

@@ -33,8 +33,9 @@ _read_call = reader(AttendCall)
 @inlined
 def _attend_share(call: AttendCall, task: Task, split: int) -> None:
     store, counts = call.store, offset(call.store.counts, task.row * COUNTS)
-    for slot in range(0, counts[SINKS] if split == 0 else 0, PAGE):
-        attend_exact(call, task, slot, min(PAGE, counts[SINKS] - slot), 0)
+    if split == 0:
+        for slot in range(0, counts[SINKS], PAGE):
+            attend_exact(call, task, slot, min(PAGE, counts[SINKS] - slot), 0)
 
     tail_start, tail_stop = max(task.start, counts[PACKED]), 0
     for lane in range(task.lanes):

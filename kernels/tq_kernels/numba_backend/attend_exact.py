@@ -41,7 +41,7 @@ def _prefetch(store: StoreView, task: Task, start: int, stop: int, side: int) ->
 
 @helper
 def attend_exact(call: AttendCall, task: Task, first_slot: int, count: int, position: int) -> None:
-    """Up to PAGE consecutive slots: the tail's from `position` on, or sinks."""
+    """Attend to up to PAGE consecutive slots: the tail's from `position` on, or sinks."""
     store, lanes = call.store, task.lanes
     spare = stack_floats(_AT_ONCE * max(store.key_dim, store.value_dim))
     queries = Matrix(task.queries, store.key_dim, lanes, store.key_dim)
@@ -49,11 +49,11 @@ def attend_exact(call: AttendCall, task: Task, first_slot: int, count: int, posi
         _prefetch(store, task, first_slot + first + _AT_ONCE, first_slot + min(count, first + 2 * _AT_ONCE), KEYS)
         keys = _tokens(store, task, first_slot + first, min(_AT_ONCE, count - first), KEYS, spare)
         dot_rows(Matrix(offset(task.scores, first), PAGE, lanes, keys.rows), queries, keys)
-    are_sinks = first_slot < store.sink_slots
-    for index in range(count if are_sinks else 1):
-        if are_sinks:
-            position = store.sink_positions[task.row * store.sink_slots + first_slot + index] + 0
-        restrict(call, task, index, position, 1 if are_sinks else count)
+    if first_slot < store.sink_slots:
+        for index in range(count):
+            restrict(call, task, index, store.sink_positions[task.row * store.sink_slots + first_slot + index] + 0, 1)
+    else:
+        restrict(call, task, 0, position, count)
     weigh(task, store.value_dim, count)
     sums = Matrix(task.sums, store.value_dim, lanes, store.value_dim)
     for first in range(0, count, _AT_ONCE):

@@ -30,7 +30,7 @@ _read_product = reader(Product)
 
 @inlined
 def _rotation(store: StoreView, entry: Entry, dim: int) -> Matrix:
-    """[channels, ranks] of one segment."""
+    """One segment's rotation, [channels, ranks]."""
     data = offset(store.constants, entry.rotation + entry.first_rank)
     return Matrix(data, dim, entry.channels + 0, entry.rank_count + 0)
 
@@ -52,8 +52,9 @@ def _fold(store: StoreView, task: Task, products: Bytes, folded: Floats) -> None
         rounding, channels = _read_product(products, entries + segment).rounding, rotation.rows
         target = Matrix(coords if rounding.per_word else given, channels, lanes, channels)
         dot_rows(target, Matrix(offset(ranked, entry.first_rank), dim, lanes, rotation.columns), rotation)
-        for lane in range(lanes if rounding.per_word else 0):
-            round_query(offset(coords, lane * channels), channels, rounding, offset(given, lane * channels))
+        if rounding.per_word:
+            for lane in range(lanes):
+                round_query(offset(coords, lane * channels), channels, rounding, offset(given, lane * channels))
 
 
 @helper
@@ -100,9 +101,9 @@ def _run_products(
 
 
 @inlined
-def _prefetch_scales_and_mean(page: Words, block: Entry, means: int) -> None:
+def _prefetch_scales_and_mean(page: Words, strip: Entry, means: int) -> None:
     """The inner loops prefetch the codes."""
-    for word in range(block.scales, block.mean + means, LINE_BYTES // 2):
+    for word in range(strip.scales, strip.mean + means, LINE_BYTES // 2):
         simd.prefetch(page, word)
 
 

@@ -9,7 +9,7 @@ from ..backend import Appender, Attender, Backend, Packer
 from ..calls import Attention, Observed, Part, Spans
 from ..format import KEYS, LANES, PAGE, VALUES, Codec, Segment, divide_up, page_count
 from ..plan import Plan
-from ..pool import Blocks, Pool
+from ..pool import Pool, Strips
 from ..store import Store
 from ..tensors import largest_finite
 from ..torch_backend.decode import decode
@@ -176,34 +176,34 @@ class NumbaBackend(Backend):
     def busiest_loop(self) -> tuple[Callable[[], None], int] | None:
         if (instructions := next(iter(instruction_sets.available()), None)) is None:
             return None
-        steps, blocks = 256, 1 << 15
+        steps, strips = 256, 1 << 15
         sums = min(instructions.accumulators, instructions.words // 2) * 3 // 4  # its factors need registers too
         variant = products.variant_of(integer_loops.only_products, Segment(0, 1), sums, instructions.name)
-        words, result = torch.ones(steps, instructions.words, dtype=torch.int16), torch.empty(blocks, LANES)
+        words, result = torch.ones(steps, instructions.words, dtype=torch.int16), torch.empty(strips, LANES)
         unused: dict[str, Any] = dict.fromkeys(codes.ProductCall._fields, 0)
 
         def run() -> None:
-            own: dict[str, Any] = {
+            used: dict[str, Any] = {
                 "codes": words.data_ptr(),
                 "result": result.data_ptr(),
                 "result_stride": LANES,
                 "streams": steps,
             }
-            call = codes.ProductCall(**unused | own)._replace(product=products.unrounded(variant), blocks=blocks)
+            call = codes.ProductCall(**unused | used)._replace(product=products.unrounded(variant), strips=strips)
             codes.products.run(to_slots(call), torch.get_num_threads())
 
-        return run, blocks * words.numel() * instructions.per_word * sums
+        return run, strips * words.numel() * instructions.per_word * sums
 
-    def unpack(self, blocks: Blocks, codec: Codec, levels: Tensor) -> Tensor:
-        coords = levels.new_empty((len(blocks.codes), codec.coords, PAGE))
+    def unpack(self, strips: Strips, codec: Codec, levels: Tensor) -> Tensor:
+        coords = levels.new_empty((len(strips.codes), codec.coords, PAGE))
         for index, segment in enumerate(codec.segments):
             call = codes.ProductCall(
                 product=products.unrounded(products.variant_of(float_loops.unpack, segment, queries=1)),
-                blocks=len(coords),
-                codes=blocks.codes[:, codec.first_word(index) :].data_ptr(),
-                codes_stride=blocks.codes.stride(0),
-                scales=blocks.scales[:, index].data_ptr(),
-                scales_stride=blocks.scales.stride(0),
+                strips=len(coords),
+                codes=strips.codes[:, codec.first_word(index) :].data_ptr(),
+                codes_stride=strips.codes.stride(0),
+                scales=strips.scales[:, index].data_ptr(),
+                scales_stride=strips.scales.stride(0),
                 levels=levels[index].data_ptr(),
                 streams=segment.channels // 2,
                 queries=0,
@@ -237,10 +237,10 @@ class NumbaBackend(Backend):
         pages, plan, queries = pool.pages, pool.codebook.plan, len(folded)
         codec, scores = plan.codec(0), folded.new_zeros((len(pages), queries, PAGE))
         for index, segment in enumerate(codec.segments):
-            own = folded.narrow(1, codec.first_coord(index), segment.channels).contiguous()
+            segment_queries = folded.narrow(1, codec.first_coord(index), segment.channels).contiguous()
             call = codes.ProductCall(
                 product=products.fastest(segment, KEYS, queries, in_bytes=False),
-                blocks=len(scores),
+                strips=len(scores),
                 codes=pages.data_ptr() + codec.first_word(index) * pages.itemsize,
                 codes_stride=pages.stride(0),
                 scales=pages.data_ptr() + (codec.code_words + index * PAGE) * pages.itemsize,
@@ -248,7 +248,7 @@ class NumbaBackend(Backend):
                 levels=pool.codebook.tables(codec).levels[index].data_ptr(),
                 streams=segment.channels // 2,
                 queries=queries,
-                given=own.data_ptr(),
+                given=segment_queries.data_ptr(),
                 result=scores.data_ptr(),
                 result_stride=queries * PAGE,
             )

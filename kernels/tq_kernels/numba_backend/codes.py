@@ -1,4 +1,4 @@
-"""Encoding, decoding and inner products of plain blocks, outside any store."""
+"""Encoding, decoding and inner products of plain strips, outside any store."""
 
 from typing import NamedTuple
 
@@ -25,10 +25,10 @@ class EncodeCall(NamedTuple):
 
 
 class ProductCall(NamedTuple):
-    """One inner loop over the same segment of many blocks. Strides are from block to block."""
+    """One inner loop over the same segment of many strips. Strides are from strip to strip."""
 
     product: Product
-    blocks: int
+    strips: int
     codes: Words
     codes_stride: int
     scales: Words
@@ -61,7 +61,7 @@ def encode(arguments: Bytes, progress: Longs, thread: int) -> None:
         encode_segment(entry, call.constants, coords, offset(call.pages, page * call.page_words))
 
 
-_BLOCKS_A_TASK = 8
+_STRIPS_A_TASK = 8
 
 
 @Kernel
@@ -69,20 +69,21 @@ def products(arguments: Bytes, progress: Longs, thread: int) -> None:
     call = _read_product_call(arguments, 0)
     rounding, channels = call.product.rounding, 2 * call.streams
     rounded = stack_floats(call.queries * channels)
-    for query in range(call.queries if rounding.per_word else 0):
-        round_query(offset(call.given, query * channels), channels, rounding, offset(rounded, query * channels))
+    if rounding.per_word:
+        for query in range(call.queries):
+            round_query(offset(call.given, query * channels), channels, rounding, offset(rounded, query * channels))
     while True:
-        first = next_task(progress) * _BLOCKS_A_TASK
-        if first >= call.blocks:
+        first = next_task(progress) * _STRIPS_A_TASK
+        if first >= call.strips:
             return
-        for block in range(first, min(call.blocks, first + _BLOCKS_A_TASK)):
+        for strip in range(first, min(call.strips, first + _STRIPS_A_TASK)):
             operands = Operands(
-                codes=offset(call.codes, block * call.codes_stride),
-                next_codes=offset(call.codes, (block + 1) * call.codes_stride),
-                scales=offset(call.scales, block * call.scales_stride),
+                codes=offset(call.codes, strip * call.codes_stride),
+                next_codes=offset(call.codes, (strip + 1) * call.codes_stride),
+                scales=offset(call.scales, strip * call.scales_stride),
                 levels=call.levels,
                 streams=call.streams,
                 given=rounded if rounding.per_word else call.given,
-                result=offset(call.result, block * call.result_stride),
+                result=offset(call.result, strip * call.result_stride),
             )
             run_product(call.product.address, operands)

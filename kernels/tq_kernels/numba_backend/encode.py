@@ -43,7 +43,7 @@ class Coords(NamedTuple):
 
 @helper
 def token_norms(values: Floats, stride: int, channels: int) -> Lanes:
-    """Without the overflow of squaring."""
+    """Each token's norm, without the overflow of squaring."""
     peak, squares = floats(1e-30), floats(0.0)
     for channel in range(channels):
         peak = larger(magnitude(load(values, channel * stride)), peak)
@@ -85,7 +85,7 @@ def _nearest(entry: Entry, table: Floats, values: Lanes) -> tuple[Lanes, Lanes]:
 def _agreement(
     entry: Entry, table: Floats, values: Floats, stride: int, gains: Lanes, choices: Bytes, group: int
 ) -> tuple[Lanes, Lanes]:
-    """Of values · gains with the levels that they would get: their inner product, and the levels' squared length."""
+    """The inner product of values · gains with the levels that they would get, and those levels' squared length."""
     along, squares = floats(0.0), floats(0.0)
     if entry.trellis:
         states = search_paths(entry, table, values, stride, gains, choices, group)
@@ -108,13 +108,14 @@ def _best_trial(
 ) -> tuple[Lanes, Lanes]:
     """The magnification of the unit vectors whose codes are closest in angle, and what their scale is divided by."""
     radii, divisors, closest = floats(entry.radius), floats(1.0), floats(-1.0)
-    for trial in range(len(TRIALS) if entry.scaling == _UNBIASED or entry.scaling == _SAME_NORM else 0):
-        radius = entry.radius * float32(TRIALS[trial])
-        along, squares = _agreement(entry, table, values, stride, inverses * radius, choices, group)
-        along, size = along / radius, root(squares)
-        is_closer = along / size > closest
-        closest, radii = where(is_closer, along / size, closest), where(is_closer, radius, radii)
-        divisors = where(is_closer, larger(along, floats(1e-6)) if entry.scaling == _UNBIASED else size, divisors)
+    if entry.scaling == _UNBIASED or entry.scaling == _SAME_NORM:
+        for trial in range(len(TRIALS)):
+            radius = entry.radius * float32(TRIALS[trial])
+            along, squares = _agreement(entry, table, values, stride, inverses * radius, choices, group)
+            along, size = along / radius, root(squares)
+            is_closer = along / size > closest
+            closest, radii = where(is_closer, along / size, closest), where(is_closer, radius, radii)
+            divisors = where(is_closer, larger(along, floats(1e-6)) if entry.scaling == _UNBIASED else size, divisors)
     return radii, divisors
 
 

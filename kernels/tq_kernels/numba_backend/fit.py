@@ -57,8 +57,8 @@ def counted_mean(store: StoreView, tail: Tail, start: int, stop: int, mean: Floa
     for position in range(start, stop):
         if is_counted(tail, position):
             add_scaled(mean, _ONE / float32(count), read_token(store, tail, position, spare), tail.dim)
-    block = read_entry(store.entries, (2 * tail.head + tail.side) * store.most_segments)
-    fill(mean, block.segments + 0 if block.base else 0, _ZERO)
+    strip = read_entry(store.entries, (2 * tail.head + tail.side) * store.most_segments)
+    fill(mean, strip.segments + 0 if strip.base else 0, _ZERO)
 
 
 @inlined

@@ -16,7 +16,7 @@ _IN_ORDER = [_EVENS_FIRST.index(lane) for lane in range(LANES)]
 
 
 def _levels(loop: Loop, words: Any, shift: int) -> Any:
-    """Of LANES tokens in one channel, whose numbers start at this bit. The even tokens come first."""
+    """The levels of LANES tokens in one channel, whose numbers start at this bit. The even tokens come first."""
     builder, width = loop.builder, loop.segment.level_width
     pairs = builder.bitcast(words, vector(INT32, LANES // 2))
     both = loop.shuffle(pairs, range(LANES), builder.lshr(pairs, constant(INT32, WORD_BITS, LANES // 2)))

@@ -17,27 +17,27 @@ def _word_products(emit: Emitter, sums: Any, factors: Factors) -> Any:
 
 
 def _avx2_byte_products(emit: Emitter, sums: Any, factors: Factors) -> Any:
-    """`numbers.py` rounds so that each word's products add up within 16 bits."""
-    as_bytes = ([emit.builder.bitcast(own, vector(INT8, 32)) for own in pair] for pair in factors)
+    """Add products of bytes. `numbers.py` rounds so that each word's products add up within 16 bits."""
+    as_bytes = ([emit.builder.bitcast(factor, vector(INT8, 32)) for factor in pair] for pair in factors)
     products = (emit.intrinsic("x86.avx2.pmadd.ub.sw", vector(INT16), *pair) for pair in as_bytes)
     return _word_products(emit, sums, [(functools.reduce(emit.builder.add, products), constant(INT16, 1))])
 
 
 def _vnni_products(name: str, emit: Emitter, sums: Any, factors: Factors) -> Any:
     for pair in factors:
-        operands = (emit.builder.bitcast(own, sums.type) for own in pair)
+        operands = (emit.builder.bitcast(factor, sums.type) for factor in pair)
         sums = emit.intrinsic(f"x86.avx512.{name}.512", sums.type, sums, *operands)
     return sums
 
 
 def _widening_products(emit: Emitter, sums: Any, factors: Factors) -> Any:
     """NEON has no product of pairs, so each lane keeps its own sum until the end."""
-    products = (emit.builder.mul(*(emit.builder.sext(own, sums.type) for own in pair)) for pair in factors)
+    products = (emit.builder.mul(*(emit.builder.sext(factor, sums.type) for factor in pair)) for pair in factors)
     return functools.reduce(emit.builder.add, products, sums)
 
 
 def _avx512_look_up(name: str, emit: Emitter, table: list[int], codes: Any) -> Any:
-    """It reads only the low bits of each lane, and the table repeats, so the other codes in those need no masking."""
+    """Look codes up in a table. Only each lane's low bits count, and the table repeats, so nothing needs masking."""
     repeated = codes.type(table * (codes.type.count // len(table)))
     return emit.intrinsic(f"x86.avx512.permvar.{name}.512", codes.type, repeated, codes)
 
@@ -157,9 +157,11 @@ NEON = InstructionSet(
     table_size=16,
     table_has_bytes=True,
 )
-BY_NAME = {own.name: own for own in (AVX512_BYTES, AVX512_VNNI, AVX512, AVX2_BYTES, AVX2, NEON)}  # the fastest first
+BY_NAME = {
+    instructions.name: instructions for instructions in (AVX512_BYTES, AVX512_VNNI, AVX512, AVX2_BYTES, AVX2, NEON)
+}  # the fastest first
 _FEATURES = set(cpu_features())  # read here, where torch.compile does not trace it
-_AVAILABLE = [own for own in BY_NAME.values() if _FEATURES.issuperset(own.features)]
+_AVAILABLE = [instructions for instructions in BY_NAME.values() if _FEATURES.issuperset(instructions.features)]
 
 
 def available() -> list[InstructionSet]:
@@ -167,5 +169,5 @@ def available() -> list[InstructionSet]:
 
 
 def tile_columns() -> int:
-    """Of a float32 matrix product that keeps four rows of sums in registers."""
+    """The columns of a float32 matrix product that keeps four rows of sums in registers."""
     return 64 if AVX512 in available() else 16

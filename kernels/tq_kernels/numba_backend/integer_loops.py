@@ -29,7 +29,10 @@ def _as_bytes(loop: Loop, low: tuple[Any, int], high: tuple[Any, int]) -> Any:
 
 
 def _numbers(loop: Loop, side: int, codes: Sequence[tuple[Any, int]]) -> Any:
-    """Of as many codes as a word has numbers. Each is given as words, and the bit at which it starts in them."""
+    """The numbers of as many codes as a word has numbers.
+
+    Each is given as words, and the bit at which it starts in them.
+    """
     builder, segment, code_mask = loop.builder, loop.segment, (1 << loop.segment.level_width) - 1
     words, shift = codes[0]
 
@@ -52,7 +55,7 @@ def _group_sets(loop: Loop, size: int) -> list[range]:
 
 
 def _prefetch_pair(loop: Loop, pair: Any, words: range) -> None:
-    """A share of these words of the next block, so that it arrives evenly and in order while this one is worked on."""
+    """A share of these words of the next strip, so that it arrives evenly and in order while this one is worked on."""
     first = loop.times(loop.operands.streams, words.start * LANES)
     share = loop.at(loop.at(loop.operands.next_codes, first), loop.times(pair, len(words) * _PAIR_WORDS))
     for line in range(len(words)):
@@ -60,7 +63,10 @@ def _prefetch_pair(loop: Loop, pair: Any, words: range) -> None:
 
 
 def _score_sums(loop: Loop, groups: range, tokens: Sequence[int], prefetched: range) -> dict[tuple[int, int], Any]:
-    """By group and query, for these tokens of each group. Two streams' words are interleaved, to pair channels."""
+    """Sums of products by group and query, for these tokens of each group.
+
+    Two streams' words are interleaved, to pair channels.
+    """
     builder, instructions = loop.builder, loop.instructions
     places = [(group, query) for group in groups for query in range(loop.queries)]
     sums = {place: cgutils.alloca_once_value(builder, instructions.no_sums()) for place in places}
@@ -135,7 +141,7 @@ def _round_weights(loop: Loop, query: int) -> _Weights:
     for groups in _group_sets(loop, instructions.per_word):
         # Adding 2^23 rounds to a whole number, and leaves it in the low bits.
         sums = (loop.multiply_add(scaled[group], gain, constant(FLOAT, 2.0**23)) for group in groups)
-        whole, *high = (builder.bitcast(own, vector(INT16, 2 * LANES)) for own in sums)
+        whole, *high = (builder.bitcast(total, vector(INT16, 2 * LANES)) for total in sums)
         if high:
             whole = builder.or_(whole, loop.shifted(high[0], -8))
         rounded.append(loop.shuffle(whole, [word % LANES * 2 for word in range(words)]))
@@ -158,12 +164,14 @@ def add_weighted(loop: Loop) -> None:
             level_bits = read(stream)
             for half in range(2):
                 codes = ([level_bits(half, group) for group in groups] for groups in group_sets)
-                numbers = [_numbers(loop, VALUES, own) for own in codes]
-                for query, own in enumerate(weights):
-                    sums = instructions.add_products(loop, own.start, list(zip(own.rounded, numbers, strict=True)))
+                numbers = [_numbers(loop, VALUES, word_codes) for word_codes in codes]
+                for query, query_weights in enumerate(weights):
+                    sums = instructions.add_products(
+                        loop, query_weights.start, list(zip(query_weights.rounded, numbers, strict=True))
+                    )
                     products = builder.sitofp(instructions.pair_sums(loop, sums), floats)
                     result = loop.sums(loop.channel(half, stream), query)
-                    loop.store(result, 0, loop.multiply_add(products, own.unit, loop.load(result, 0, floats)))
+                    loop.store(result, 0, loop.multiply_add(products, query_weights.unit, loop.load(result, 0, floats)))
 
 
 def only_products(loop: Loop) -> None:
@@ -176,6 +184,6 @@ def only_products(loop: Loop) -> None:
         first = loop.at(operands.codes, loop.times(step.index, together * instructions.words))
         words = [loop.load(first, index * instructions.words, kind) for index in range(together)]
         for query, total in enumerate(sums):
-            pairs = [(own, factors[(query + index) % loop.queries]) for index, own in enumerate(words)]
+            pairs = [(word, factors[(query + index) % loop.queries]) for index, word in enumerate(words)]
             builder.store(instructions.add_products(loop, builder.load(total), pairs), total)
     loop.store(operands.result, 0, functools.reduce(builder.xor, map(builder.load, sums)))

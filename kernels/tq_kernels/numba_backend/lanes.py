@@ -45,7 +45,7 @@ def _first_lanes(*kinds: Any) -> Any:
 
 
 def _define(functions: tuple[Any, ...], *, floats: str = "", ints: str = "", comparison: str = "") -> None:
-    """By the names of the builder's methods, or by the sign of a comparison."""
+    """Define operators on lanes, by the names of the builder's methods, or by the sign of a comparison."""
 
     def result(left: Any, right: Any) -> Any:
         kind = _first_lanes(left, right)
@@ -53,7 +53,9 @@ def _define(functions: tuple[Any, ...], *, floats: str = "", ints: str = "", com
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         kind = _first_lanes(*signature.args)
-        left, right = (_as_lanes(context, builder, *own, kind) for own in zip(values, signature.args, strict=True))
+        left, right = (
+            _as_lanes(context, builder, *operand, kind) for operand in zip(values, signature.args, strict=True)
+        )
         if comparison:
             compare = builder.fcmp_ordered if kind.element == types.float32 else builder.icmp_signed
             return compare(comparison, left, right)
@@ -83,18 +85,18 @@ _define((operator.eq,), comparison="==")
 
 @intrinsic
 def where(typing_context: Any, mask: Any, chosen: Any, other: Any) -> Any:
-    """At least one of the two choices has lanes."""
+    """Choose lane by lane. At least one of the two choices has lanes."""
     kind = _first_lanes(chosen, other)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         choices = zip(values[1:], signature.args[1:], strict=True)
-        return builder.select(values[0], *(_as_lanes(context, builder, *own, kind) for own in choices))
+        return builder.select(values[0], *(_as_lanes(context, builder, *choice, kind) for choice in choices))
 
     return kind(mask, chosen, other), generate
 
 
 def loader(count: int) -> Any:
-    """`load(pointer, index)` of so many elements. Bytes and words widen to int32."""
+    """An intrinsic `load(pointer, index)` of so many elements. Bytes and words widen to int32."""
 
     @intrinsic
     def load(typing_context: Any, pointer: Any, index: Any) -> Any:

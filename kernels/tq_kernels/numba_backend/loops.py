@@ -1,4 +1,4 @@
-"""What the inner loops share. Each reads one segment of one block, with tokens as the lanes.
+"""What the inner loops share. Each reads one segment of one strip, with tokens as the lanes.
 
 A loop is generated for its code width and number of queries, so that every shift and mask is a constant.
 """
@@ -22,7 +22,7 @@ LevelBits = Callable[[int, int], tuple[Any, int]]
 
 class Operands(NamedTuple):
     codes: Words
-    next_codes: Words  # of the block that comes after this one, to prefetch
+    next_codes: Words  # of the strip that comes after this one, to prefetch
     scales: Words
     levels: Floats
     streams: int
@@ -47,11 +47,11 @@ class Loop(Emitter):
         return self.builder.add(self.times(self.operands.streams, half), stream)
 
     def query(self, query: int) -> Any:
-        """For scores, `given` is [queries, channels]."""
+        """Where a query starts in `given`, which for scores is [queries, channels]."""
         return self.at(self.operands.given, self.times(self.operands.streams, 2 * query))
 
     def sums(self, channel: Any, query: int) -> Any:
-        """For weighted sums, `result` is [channels / 2, queries, 2, SUM_LANES]."""
+        """Where a channel's sums are in `result`, which is [channels / 2, queries, 2, SUM_LANES]."""
         pair, member = self.builder.lshr(channel, INT64(1)), self.builder.and_(channel, INT64(1))
         of_pair = self.at(self.operands.result, self.times(pair, self.queries * LANES))
         return self.at(self.at(of_pair, self.times(member, SUM_LANES)), query * LANES)
@@ -65,7 +65,10 @@ class Loop(Emitter):
         return self.load(self.operands.codes, self.times(row, LANES), vector(INT16, count))
 
     def reader(self, order: Sequence[int] = range(LANES)) -> Callable[[Any], LevelBits]:
-        """For one pass over the streams, from the first on. `order` picks among the words of one stream, or of two."""
+        """A reader for one pass over the streams, from the first on.
+
+        `order` picks among the words of one stream, or of two.
+        """
         builder, trellis = self.builder, self.segment.trellis
         is_of_two = max(order) >= LANES
         # A trellis needs the path bits of the two streams before, so those of the latest reads are kept.

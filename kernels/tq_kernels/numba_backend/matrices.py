@@ -20,7 +20,7 @@ class Matrix(NamedTuple):
 
 @inlined
 def _four_rows(matrix: Matrix, first: int) -> tuple[Floats, Floats, Floats, Floats]:
-    """Those past the last repeat it."""
+    """Four rows from this one on. Those past the last repeat it."""
     last = matrix.rows - 1
     return (
         offset(matrix.data, first * matrix.stride),
@@ -35,7 +35,7 @@ def _tile_adder(width: int) -> Any:
 
     @inlined
     def add_tiles(target: Matrix, left: Matrix, right: Matrix, first_row: int, column: int) -> int:
-        """As many tiles as fit from this column on. Returns the column after them."""
+        """Add as many tiles as fit from this column on. Returns the column after them."""
         a, b, c, d = _four_rows(left, first_row)
         to_a, to_b, to_c, to_d = _four_rows(target, first_row)
         while column + width <= right.columns:
@@ -97,5 +97,6 @@ def dot_rows(target: Matrix, left: Matrix, right: Matrix) -> None:
         for number in range(left.rows):
             dots = offset(target.data, number * target.stride + first)
             _dot_four_rows(dots if are_four else last_four, offset(left.data, number * left.stride), right, first)
-            for index in range(0 if are_four else right.rows - first):
-                dots[index] = last_four[index]
+            if not are_four:
+                for index in range(right.rows - first):
+                    dots[index] = last_four[index]

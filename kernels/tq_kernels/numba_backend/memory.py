@@ -55,7 +55,7 @@ def to_bytes(record: NamedTuple) -> Any:
 
 
 def to_slots(record: NamedTuple) -> "array[int]":
-    """Its bytes as 64-bit integers, which is the quickest form to copy and to put addresses in."""
+    """A record's bytes as 64-bit integers, which is the quickest form to copy and to put addresses in."""
     return array("q", to_bytes(record))
 
 
@@ -74,7 +74,7 @@ def operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], A
                 emitted = emit(builder, *values)
                 return context.get_dummy_value() if result is types.void else emitted
 
-            arguments = [own if wanted is None else wanted for wanted, own in zip(parameters, given, strict=True)]
+            arguments = [passed if wanted is None else wanted for wanted, passed in zip(parameters, given, strict=True)]
             return (given[0] if result is None else result)(*arguments), generate
 
         # Numba reads the arity from the Python signature, and would pack *args into a tuple.

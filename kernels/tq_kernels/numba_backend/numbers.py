@@ -49,7 +49,10 @@ def _whole_levels(segment: Segment) -> list[int]:
 
 
 def _byte_scheme(levels: list[int], unit: float, side: int) -> Scheme:
-    """With the step that loses least. One factor must be unsigned: a key's level, or a value's weight."""
+    """Levels as bytes, with the step that loses least.
+
+    One factor must be unsigned: a key's level, or a value's weight.
+    """
 
     def loss(step: float) -> float:
         return sum((level - step * round(level / step)) ** 2 for level in levels)
@@ -72,7 +75,10 @@ def scheme_of(segment: Segment, side: int, instructions: InstructionSet) -> Sche
 
 
 def can_take(instructions: InstructionSet, segment: Segment, side: int) -> bool:
-    """With wider levels than these, either the rounding would show or a sum would overflow."""
+    """Whether an integer loop can take the segment.
+
+    With wider levels than these, either the rounding would show or a sum would overflow.
+    """
     if not segment.curve or segment.channels % 4:
         return False
     if instructions.per_word == 2:
@@ -97,8 +103,9 @@ def round_query(coords: Floats, channels: int, rounding: Rounding, given: Floats
         peak = max(peak, abs(coords[channel]))
         sizes += abs(coords[channel])
     streams = channels // 2
-    for stream in range(streams if rounding.per_word == 2 else 0):
-        peak = max(peak, abs(coords[stream] + coords[streams + stream]))
+    if rounding.per_word == 2:
+        for stream in range(streams):
+            peak = max(peak, abs(coords[stream] + coords[streams + stream]))
     largest = float32(LARGEST_WORD if rounding.per_word == 1 else _LARGEST_BYTE)
     unit = max(peak / largest, sizes * float32(rounding.top_number / 2e9))  # no sum may pass 2^31
     words = as_words(offset(given, 2))

@@ -92,9 +92,10 @@ def _is_to_be_fitted(store: StoreView, tail: Tail) -> bool:
 @helper
 def _has_pages(store: StoreView, tail: Tail) -> bool:
     stop = store.table_width + (tail.packed // PAGE if store.is_ring else 0)
-    for page in range(tail.packed // PAGE, (tail.due + PAGE - 1) // PAGE if tail.due > tail.packed else 0):
-        if page >= stop or not 0 <= page_id(store, tail.row, page * PAGE) < store.page_count:
-            return False
+    if tail.due > tail.packed:
+        for page in range(tail.packed // PAGE, (tail.due + PAGE - 1) // PAGE):
+            if page >= stop or not 0 <= page_id(store, tail.row, page * PAGE) < store.page_count:
+                return False
     return True
 
 
@@ -126,19 +127,19 @@ def _run_task(call: PackCall, number: int, scratch: Floats) -> None:
     tail = _tail(call, span, head, side, _sinks_stop(store, tail))
 
     if not store.counts[span.row * COUNTS + FITTED]:
-        own, squares = span.row * store.heads + head, stack_floats(store.key_dim)
+        head_index, squares = span.row * store.heads + head, stack_floats(store.key_dim)
         fill(squares, store.key_dim, _ZERO)
         count, fitting = 0, _is_to_be_fitted(store, tail)
         if side == KEYS and call.query.kind != ABSENT and (fitting or share == 0):
             count = _add_queries(call, span, tail, squares)
         if fitting:
             for channel in range(store.key_dim):
-                total = squares[channel] + store.query_squares[own * store.key_dim + channel]
-                squares[channel] = total / max(float32(1.0), float32(count) + store.query_counts[own])
+                total = squares[channel] + store.query_squares[head_index * store.key_dim + channel]
+                squares[channel] = total / max(float32(1.0), float32(count) + store.query_counts[head_index])
             fit(store, tail, squares)
         elif count:
-            add_scaled(offset(store.query_squares, own * store.key_dim), float32(1.0), squares, store.key_dim)
-            store.query_counts[own] += float32(count)
+            add_scaled(offset(store.query_squares, head_index * store.key_dim), float32(1.0), squares, store.key_dim)
+            store.query_counts[head_index] += float32(count)
 
     for page in range(tail.packed // PAGE + share, (tail.due + PAGE - 1) // PAGE, call.shares):
         if tail.due > tail.packed:

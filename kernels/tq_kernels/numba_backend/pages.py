@@ -1,4 +1,4 @@
-"""Writing one block of one page from a row's tail."""
+"""Writing one strip of one page from a row's tail."""
 
 from numba import float32
 
@@ -59,20 +59,20 @@ def pack_page(view: StoreView, tail: Tail, start: int, stop: int, scratch: Float
     dim, first, last = tail.dim, start % PAGE, start % PAGE + stop - start
     page = offset(view.pages, page_id(view, tail.row, start) * view.page_stride)
     entries = (2 * tail.head + tail.side) * view.most_segments
-    block = read_entry(view.entries, entries)
+    strip = read_entry(view.entries, entries)
     mean, norms = stack_floats(dim), stack_floats(PAGE)
-    if block.centred and first == 0:  # after a crop, the page's older tokens depend on the mean it has
+    if strip.centred and first == 0:  # after a crop, the page's older tokens depend on the mean it has
         counted_mean(view, tail, start, stop, mean)
         for channel in range(dim):
-            page[block.mean + channel] = to_bfloat16(mean[channel] if abs(mean[channel]) < _LARGEST_BFLOAT16 else _ZERO)
+            page[strip.mean + channel] = to_bfloat16(mean[channel] if abs(mean[channel]) < _LARGEST_BFLOAT16 else _ZERO)
     for channel in range(dim):
-        mean[channel] = from_bfloat16(page[block.mean + channel]) if block.centred else _ZERO
+        mean[channel] = from_bfloat16(page[strip.mean + channel]) if strip.centred else _ZERO
     _rank_tokens(view, tail, start, stop, mean, scratch)
 
     coords = Coords(data=offset(scratch, dim * PAGE), stride=PAGE, first=first, stop=last)
     slots = range(first // LANES * LANES, last, LANES)  # the first of each group
-    has_residual = read_entry(view.entries, entries + block.segments - 1).scaling == _RESIDUAL
-    for segment in range(block.segments):
+    has_residual = read_entry(view.entries, entries + strip.segments - 1).scaling == _RESIDUAL
+    for segment in range(strip.segments):
         entry = read_entry(view.entries, entries + segment)
         channels, ranks, columns = entry.channels + 0, entry.rank_count + 0, len(slots) * LANES
         rotation = Matrix(offset(view.constants, entry.rotation + entry.first_rank), dim, channels, ranks)
@@ -90,8 +90,9 @@ def pack_page(view: StoreView, tail: Tail, start: int, stop: int, scratch: Float
                 page[entry.scales + slot] = to_bfloat16(norms[slot])
         elif has_residual:
             _subtract_coded(entry, rotation, coords, page, ranked)
-    for position in range(start, min(stop, tail.sinks_stop) if tail.side == KEYS else start):
-        if is_real(tail, position) and block.base:
-            as_bytes(offset(page, block.scales))[position % PAGE] = HIDDEN_BYTE
-        elif is_real(tail, position):
-            page[block.scales + position % PAGE] = to_bfloat16(float32(HIDDEN))
+    if tail.side == KEYS:
+        for position in range(start, min(stop, tail.sinks_stop)):
+            if is_real(tail, position) and strip.base:
+                as_bytes(offset(page, strip.scales))[position % PAGE] = HIDDEN_BYTE
+            elif is_real(tail, position):
+                page[strip.scales + position % PAGE] = to_bfloat16(float32(HIDDEN))

@@ -36,7 +36,7 @@ def forget_compiled(function: Callable[..., Any]) -> None:
 
 
 def cpu_features() -> list[str]:
-    """Those that Numba compiles for, as LLVM spells them: "+avx2", "-avx512f"."""
+    """The features that Numba compiles for, as LLVM spells them: "+avx2", "-avx512f"."""
     triple, _, features = _cpu_target.target_context.codegen().magic_tuple()
     # Every 64-bit ARM has NEON, and on macOS LLVM lists no features.
     return features.split(",") + (["+neon"] if triple.startswith(("aarch64", "arm64")) else [])

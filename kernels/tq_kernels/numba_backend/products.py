@@ -80,8 +80,8 @@ def address_of(variant: str) -> int:
 
 def instructions_for(segment: Segment, side: int, *, in_bytes: bool) -> InstructionSet | None:
     """The fastest that can take the segment, with bytes allowed or not. None where it is taken in floats."""
-    allowed = (own for own in instruction_sets.available() if in_bytes or own.per_word == 1)
-    return next((own for own in allowed if can_take(own, segment, side)), None)
+    allowed = (candidate for candidate in instruction_sets.available() if in_bytes or candidate.per_word == 1)
+    return next((candidate for candidate in allowed if can_take(candidate, segment, side)), None)
 
 
 def unrounded(variant: str) -> Any:
@@ -101,13 +101,13 @@ def fastest(segment: Segment, side: int, queries: int, *, in_bytes: bool) -> Any
 
 
 def table_address(plan: Plan, queries: int, *, in_bytes: bool) -> int:
-    """Of a Product for each of the plan's entries."""
+    """The address of a Product for each of the plan's entries."""
 
     def build() -> Any:
         records = b""
-        for block, index in itertools.product(range(len(plan.blocks)), range(plan.most_segments)):
-            segments = plan.codec(block).segments
-            records += fastest(segments[min(index, len(segments) - 1)], block % 2, queries, in_bytes=in_bytes)
+        for strip, index in itertools.product(range(len(plan.strips)), range(plan.most_segments)):
+            segments = plan.codec(strip).segments
+            records += fastest(segments[min(index, len(segments) - 1)], strip % 2, queries, in_bytes=in_bytes)
         return ctypes.create_string_buffer(records)
 
     return ctypes.addressof(_tables.built((plan, queries, in_bytes), build))

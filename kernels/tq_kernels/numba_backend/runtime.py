@@ -125,7 +125,7 @@ def _spread(worker: int, call: int, progress: int, threads: int) -> None:
 
 
 def _has_started_threads() -> bool:
-    """For this package or for any other."""
+    """Whether Numba has started its threads, for this package or for any other."""
     try:
         numba.threading_layer()
     except ValueError:

@@ -1,4 +1,4 @@
-"""A block's scales as the bits of bfloat16s, however they are stored."""
+"""A strip's scales as the bits of bfloat16s, however they are stored."""
 
 from ..format import HIDDEN_BYTE, LANES, NAN_BYTE, PAGE, SCALE_SHIFT, SPECIAL_STEP, ZERO_BYTE
 from ..plan import Entry
@@ -23,7 +23,7 @@ def read_scales(entry: Entry, page: Words, spare: Words) -> Words:
 
 @helper
 def write_scales(entry: Entry, page: Words, scales: Words) -> None:
-    """Once what `read_scales` gave has been changed."""
+    """Store the scales that `read_scales` gave, once they have been changed."""
     if not entry.base:
         return
     top, half_step, stored = 0, 1 << SCALE_SHIFT - 1, as_bytes(offset(page, entry.scales))

@@ -44,7 +44,7 @@ class Emitter:
         self.builder.store(value, self.builder.bitcast(self.at(pointer, index), value.type.as_pointer()), align=1)
 
     def prefetch(self, pointer: Any, index: Any) -> None:
-        """For reading, into the second-level cache."""
+        """Fetch a line for reading, into the second-level cache."""
         address = self.builder.bitcast(self.at(pointer, index), INT8.as_pointer())
         self.intrinsic("prefetch.p0", ir.VoidType(), address, INT32(0), INT32(2), INT32(1))
 
@@ -53,7 +53,7 @@ class Emitter:
         return self.builder.bitcast(self.builder.shl(widened, constant(INT32, 16)), vector(FLOAT))
 
     def shuffle(self, lanes: Any, order: Sequence[int], more: Any = None) -> Any:
-        """`order` indexes `lanes`, and then `more`."""
+        """Pick lanes. `order` indexes `lanes`, and then `more`."""
         return self.builder.shuffle_vector(lanes, more or lanes, vector(INT32, len(order))(list(order)))
 
     def splat(self, scalar: Any, lanes: int = LANES) -> Any:
@@ -74,7 +74,7 @@ class Emitter:
         return self.call("fmuladd", left, right, addend)
 
     def larger(self, left: Any, right: Any) -> Any:
-        """`right` where either is NaN."""
+        """The larger in each lane, and `right` where either is NaN."""
         return self.builder.select(self.builder.fcmp_ordered(">", left, right), left, right)
 
     def halves(self, lanes: Any) -> tuple[Any, Any]:

@@ -21,7 +21,10 @@ def _channel(entry: Entry, step: int) -> int:
 def search_paths(
     entry: Entry, table: Floats, values: Floats, stride: int, gains: Lanes, choices: Bytes, group: int
 ) -> Lanes:
-    """For values · gains. Returns the best last states, and fills choices [steps, LANES] with a bit for each state."""
+    """Search the trellis for values · gains.
+
+    Returns the best last states, and fills choices [steps, LANES] with a bit for each state.
+    """
     costs, next_costs = stack_floats(TRELLIS_STATES * LANES), stack_floats(TRELLIS_STATES * LANES)
     errors = stack_floats(4 * LANES)
     first_state = TRELLIS_STATES - 1 if entry.trellis == _MIRRORED and group % 2 else 0

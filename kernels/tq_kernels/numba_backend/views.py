@@ -76,7 +76,7 @@ class StoreView(NamedTuple):
 
 
 class TensorView(NamedTuple):
-    """[batch, heads, tokens, size], with the last axis contiguous. Strides are in bytes."""
+    """A tensor [batch, heads, tokens, size], with the last axis contiguous. Strides are in bytes."""
 
     data: Bytes
     kind: int

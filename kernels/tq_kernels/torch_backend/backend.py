@@ -4,7 +4,7 @@ from torch import Tensor
 from ..backend import Appender, Backend, Packer
 from ..calls import Observed, Part, Spans, spans_of
 from ..format import PAGE, Codec, page_count
-from ..pool import Blocks, Pool
+from ..pool import Pool, Strips
 from ..store import Count, Store
 from ..tensors import plain_tensors
 from . import codes
@@ -16,9 +16,10 @@ def _append(store: Store, keys: Tensor, values: Tensor, spans: Spans | None) -> 
     with plain_tensors(store.device):
         if spans is None:
             _append_to_rows(store, slice(None), keys, values)
-        for span in spans.spans if spans else ():
-            own_keys, own_values = (side.narrow(2, span.first, span.tokens) for side in (keys, values))
-            _append_to_rows(store, slice(span.row, span.row + 1), own_keys, own_values)
+        else:
+            for span in spans.spans:
+                own_keys, own_values = (side.narrow(2, span.first, span.tokens) for side in (keys, values))
+                _append_to_rows(store, slice(span.row, span.row + 1), own_keys, own_values)
 
 
 def _append_to_rows(store: Store, rows: slice, keys: Tensor, values: Tensor) -> None:
@@ -54,12 +55,12 @@ class TorchBackend(Backend):
     def decode(self, store: Store, part: Part) -> Tensor:
         return decode(self.unpack, store, part)
 
-    def unpack(self, blocks: Blocks, codec: Codec, levels: Tensor) -> Tensor:
-        return codes.unpack(blocks, codec, levels)
+    def unpack(self, strips: Strips, codec: Codec, levels: Tensor) -> Tensor:
+        return codes.unpack(strips, codec, levels)
 
     def encode(self, pool: Pool, segment: int, start: int, coords: Tensor) -> None:
         codec = pool.codebook.plan.codec(0)
-        touched = Pool(pool.codebook, pool.pages[start // PAGE : page_count(start + coords.shape[1])]).block(0)
+        touched = Pool(pool.codebook, pool.pages[start // PAGE : page_count(start + coords.shape[1])]).strip(0)
         levels = pool.codebook.tables(codec).levels[segment]
         new_codes, scales = codes.quantize(coords.T, codec.segments[segment], levels, start)
         codes.write_tokens(touched, codec, segment, start % PAGE, new_codes, scales)

@@ -1,11 +1,11 @@
-"""Between coords and a block's codes and scales."""
+"""Between coords and a strip's codes and scales."""
 
 import torch
 from torch import Tensor
 
 from ..bitpack import pack_planes, pack_streams, unpack_planes, unpack_streams
 from ..format import GROUPS, LANES, TRIALS, ZERO_BYTE, Codec, Scaling, Segment
-from ..pool import Blocks, Pool
+from ..pool import Pool, Strips
 from ..tensors import norms
 from . import trellis
 from .scales import read_scales, write_scales
@@ -39,52 +39,52 @@ def _segment_words(words: Tensor, codec: Codec, index: int) -> Tensor:
 
 
 def read_codes(words: Tensor, codec: Codec, index: int) -> Tensor:
-    """One segment's codes [..., PAGE, channels], from the blocks' words [..., words]."""
+    """One segment's codes [..., PAGE, channels], from the strips' words [..., words]."""
     segment = codec.segments[index]
     unpack_words = unpack_planes if segment.trellis else unpack_streams
     codes = unpack_words(_segment_words(words, codec, index).unflatten(-1, (segment.width, -1)))
-    codes = codes.view(-1, 2, GROUPS, segment.channels // 2, LANES)  # block, half, group, stream, lane
+    codes = codes.view(-1, 2, GROUPS, segment.channels // 2, LANES)  # strip, half, group, stream, lane
     return codes.permute(0, 2, 4, 1, 3).reshape(*words.shape[:-1], -1, segment.channels)
 
 
 def write_codes(words: Tensor, codec: Codec, index: int, codes: Tensor) -> None:
     """Undoes `read_codes`."""
     segment, target = codec.segments[index], _segment_words(words, codec, index)
-    codes = codes.reshape(-1, GROUPS, LANES, 2, segment.channels // 2)  # block, group, lane, half, stream
+    codes = codes.reshape(-1, GROUPS, LANES, 2, segment.channels // 2)  # strip, group, lane, half, stream
     streams = codes.permute(0, 3, 1, 4, 2).flatten(3, 4).flatten(1, 2)
     target.copy_((pack_planes if segment.trellis else pack_streams)(streams, segment.width).view(target.shape))
 
 
-def write_tokens(blocks: Blocks, codec: Codec, index: int, slot: int, codes: Tensor, scales: Tensor) -> None:
-    """Put codes [..., tokens, channels] and scales [..., tokens] into blocks [..., pages], from `slot` on.
+def write_tokens(strips: Strips, codec: Codec, index: int, slot: int, codes: Tensor, scales: Tensor) -> None:
+    """Put codes [..., tokens, channels] and scales [..., tokens] into strips [..., pages], from `slot` on.
 
     Later slots get a zero scale: attention gives them no weight, but that would not cancel a stale NaN.
     """
-    page_codes = read_codes(blocks.codes, codec, index)
+    page_codes = read_codes(strips.codes, codec, index)
     page_codes.flatten(-3, -2).narrow(-2, slot, codes.shape[-2]).copy_(codes)
-    write_codes(blocks.codes, codec, index, page_codes)
-    target = read_scales(blocks)[..., index, :]
+    write_codes(strips.codes, codec, index, page_codes)
+    target = read_scales(strips)[..., index, :]
     page_scales = torch.cat([target.flatten(-2)[..., :slot], scales.to(target.dtype)], -1)
     spare = target.shape[-2] * target.shape[-1] - page_scales.shape[-1]
-    write_scales(blocks, index, torch.nn.functional.pad(page_scales, (0, spare)).view(target.shape))
+    write_scales(strips, index, torch.nn.functional.pad(page_scales, (0, spare)).view(target.shape))
 
 
 def erase_from(pool: Pool, page_ids: Tensor, slot: int) -> None:
     """Leave no code or scale in these pages from this slot on."""
     plan = pool.codebook.plan
-    for block in range(len(plan.blocks)):
-        blocks, codec = pool.gather([block], page_ids), plan.codec(block)
+    for strip in range(len(plan.strips)):
+        strips, codec = pool.gather([strip], page_ids), plan.codec(strip)
         for index in range(len(codec.segments)):
-            codes = read_codes(blocks.codes, codec, index)
+            codes = read_codes(strips.codes, codec, index)
             codes[..., slot:, :] = 0
-            write_codes(blocks.codes, codec, index, codes)
-        blocks.scales[..., slot:] = 0 if blocks.scales.is_floating_point() else ZERO_BYTE
-        pool.scatter([block], page_ids, blocks)
+            write_codes(strips.codes, codec, index, codes)
+        strips.scales[..., slot:] = 0 if strips.scales.is_floating_point() else ZERO_BYTE
+        pool.scatter([strip], page_ids, strips)
 
 
-def unpack(blocks: Blocks, codec: Codec, levels: Tensor) -> Tensor:
+def unpack(strips: Strips, codec: Codec, levels: Tensor) -> Tensor:
     parts = [
-        levels_of(read_codes(blocks.codes, codec, index), segment, levels[index]) * blocks.scales[..., index, :, None]
+        levels_of(read_codes(strips.codes, codec, index), segment, levels[index]) * strips.scales[..., index, :, None]
         for index, segment in enumerate(codec.segments)
     ]
     return torch.cat(parts, -1)

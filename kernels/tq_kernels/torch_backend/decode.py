@@ -1,4 +1,4 @@
-"""A store's tokens as an ordinary tensor, given a way to unpack blocks. Nothing here waits for the device."""
+"""A store's tokens as an ordinary tensor, given a way to unpack strips. Nothing here waits for the device."""
 
 import itertools
 from collections.abc import Callable
@@ -8,13 +8,13 @@ from torch import Tensor
 
 from ..calls import Part
 from ..format import PAGE, Codec
-from ..pool import Blocks
+from ..pool import Strips
 from ..store import Count, Store
 from ..tensors import chunks, largest_finite
 from .scales import read_scales
 from .tail import columns_of
 
-Unpack = Callable[[Blocks, Codec, Tensor], Tensor]
+Unpack = Callable[[Strips, Codec, Tensor], Tensor]
 
 
 def decode(unpack: Unpack, store: Store, part: Part) -> Tensor:
@@ -27,10 +27,10 @@ def decode(unpack: Unpack, store: Store, part: Part) -> Tensor:
     tokens[:, :, len(paged) :] = 0
     if paged and rows:
         first = 0
-        for _, alike in itertools.groupby(heads, key=lambda head: store.plan.blocks[2 * head + side]):
+        for _, alike in itertools.groupby(heads, key=lambda head: store.plan.strips[2 * head + side]):
             count = len(list(alike))
-            own = part._replace(heads=heads[first : first + count], positions=paged)
-            _decode_pages(unpack, store, own, tokens[:, first : first + count])
+            run = part._replace(heads=heads[first : first + count], positions=paged)
+            _decode_pages(unpack, store, run, tokens[:, first : first + count])
             first += count
     _copy_exact(store, part, vectors)
     return tokens.detach()  # or its views would keep `vectors` alive in its place
@@ -41,7 +41,7 @@ def _slice(indices: range) -> slice:
 
 
 def _decode_pages(unpack: Unpack, store: Store, part: Part, tokens: Tensor) -> None:
-    """For heads that share a codec."""
+    """Decode pages for heads that share a codec."""
     rows, heads, channels = _slice(part.rows), _slice(part.heads), store.channels(part.side)
     numbers = [2 * head + part.side for head in part.heads]
     codec, limit = store.plan.codec(numbers[0]), largest_finite(store.dtype)
@@ -53,14 +53,14 @@ def _decode_pages(unpack: Unpack, store: Store, part: Part, tokens: Tensor) -> N
     values_a_token = len(part.rows) * len(part.heads) * codec.dim
     for chunk in chunks(part.positions.start, part.positions.stop, values_a_token, store.device):
         page_ids = store.rows.page_table[rows][:, columns_of(store, chunk)]
-        blocks = store.pool.gather(numbers, page_ids.long().clamp(0, len(store.pool.pages) - 1))  # heads, rows, pages
+        strips = store.pool.gather(numbers, page_ids.long().clamp(0, len(store.pool.pages) - 1))  # heads, rows, pages
         slots = torch.arange(page_ids.shape[1] * PAGE, device=store.device).view(-1, 1, PAGE)
         is_packed = chunk.start // PAGE * PAGE + slots < packed  # rows, pages, 1, PAGE
-        blocks = blocks._replace(scales=read_scales(blocks).masked_fill(~is_packed, 0.0))  # unused ones may be NaN
-        coords = unpack(Blocks(*(field.flatten(0, 2) for field in blocks)), codec, levels)
-        decoded = coords.unflatten(0, blocks.codes.shape[:3]) @ bases.transpose(0, 1).unsqueeze(2)
+        strips = strips._replace(scales=read_scales(strips).masked_fill(~is_packed, 0.0))  # unused ones may be NaN
+        coords = unpack(Strips(*(field.flatten(0, 2) for field in strips)), codec, levels)
+        decoded = coords.unflatten(0, strips.codes.shape[:3]) @ bases.transpose(0, 1).unsqueeze(2)
         if codec.centred:
-            decoded.addcmul_(blocks.mean.float().nan_to_num_().unsqueeze(3), is_packed.mT.float())
+            decoded.addcmul_(strips.mean.float().nan_to_num_().unsqueeze(3), is_packed.mT.float())
         decoded = decoded.clamp_(-limit, limit).flatten(2, 3).narrow(2, chunk.start % PAGE, len(chunk)).transpose(0, 1)
         tokens.narrow(2, chunk.start - part.positions.start, len(chunk)).copy_(decoded)
 

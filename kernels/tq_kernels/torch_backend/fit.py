@@ -13,7 +13,7 @@ from .tail import read_tail
 
 
 class Basis(NamedTuple):
-    """Of one side. Both are [..., dim]: its channels by rank, and each rank's stretch."""
+    """One side's basis: its channels by rank, and each rank's stretch. Both are [..., dim]."""
 
     order: Tensor
     stretch: Tensor
@@ -25,8 +25,8 @@ def page_means(tokens: Tensor, counted: Tensor, start: int, codecs: Sequence[Cod
     paged = torch.nn.functional.pad(torch.where(counted[:, None], tokens, 0), (0, 0, before, after))
     counts = torch.nn.functional.pad(counted, (before, after)).view(-1, PAGE).sum(1, keepdim=True)
     means = paged.unflatten(1, (-1, PAGE)).sum(2) / counts.clamp_min(1)
-    for own, codec in zip(means, codecs, strict=True):
-        own[:, : codec.bases] = 0
+    for mean, codec in zip(means, codecs, strict=True):
+        mean[:, : codec.bases] = 0
     return means
 
 
@@ -35,7 +35,7 @@ def by_token(means: Tensor, positions: range) -> Tensor:
 
 
 def fit(store: Store, row: int, tail: range, counted: Tensor) -> None:
-    """`counted` marks the tail's tokens that are neither padding nor sinks.
+    """Choose a row's basis. `counted` marks the tail's tokens that are neither padding nor sinks.
 
     Noise spread evenly over a segment costs least when channels are stretched by (energy / query energy)^¼, and then
     each costs in proportion to the root of their product.
@@ -53,7 +53,7 @@ def fit(store: Store, row: int, tail: range, counted: Tensor) -> None:
 
 
 def best_basis(energy: Tensor, heeded: Tensor, policy: Policy) -> Basis:
-    """From the energies [..., dim] of a side's channels, and of what multiplies them."""
+    """The basis from the energies [..., dim] of a side's channels, and of what multiplies them."""
     importance, stretch = energy.nan_to_num(0.0), torch.ones_like(energy)
     if policy.stretched:
         seen = heeded.sum(-1, keepdim=True) > 0  # with no queries seen, stretching keys by their energy alone does harm
@@ -64,7 +64,7 @@ def best_basis(energy: Tensor, heeded: Tensor, policy: Policy) -> Basis:
 
 
 def error_variance(codec: Codec, basis: Basis, energy: Tensor, heeded: Tensor) -> Tensor:
-    """[...]: of a product with tokens that have these energies [..., dim], in this basis. For keys that is a logit."""
+    """The error's variance [...] in a product with tokens of these energies [..., dim]. For keys, that is a logit."""
     coded = energy.gather(-1, basis.order) / basis.stretch.square()
     heeded = heeded.gather(-1, basis.order) * basis.stretch.square()
     variance = torch.zeros_like(coded[..., 0])
@@ -80,12 +80,12 @@ def _channel_energy(store: Store, row: int, side: int, span: range, counted: Ten
     total = store.rows.stretch.new_zeros((store.heads, codec.dim))
     for positions in chunks(span.start, span.stop, total.numel(), store.device):
         tokens = read_tail(store, row, side, positions).float()
-        own = counted.narrow(0, positions.start - span.start, len(positions))
+        is_counted = counted.narrow(0, positions.start - span.start, len(positions))
         if codec.centred:
             tokens = tokens - by_token(
-                page_means(tokens, own, positions.start, store.plan.head_codecs(side)), positions
+                page_means(tokens, is_counted, positions.start, store.plan.head_codecs(side)), positions
             )
-        total += torch.where(own[:, None], tokens.square(), 0).sum(1)
+        total += torch.where(is_counted[:, None], tokens.square(), 0).sum(1)
     return total / counted.sum().clamp_min(1)
 
 

@@ -38,10 +38,10 @@ def pack_row(store: Store, observed: Observed, span: Span) -> None:
         counts[Count.FITTED] = 1
     for side in (KEYS, VALUES):
         for positions in chunks(due.start, due.stop, store.heads * store.plan.codec(side).dim, store.device):
-            own = slice(positions.start - packed, positions.stop - packed)
+            in_tail = slice(positions.start - packed, positions.stop - packed)
             tokens = read_tail(store, row, side, positions).float()
             for codec, heads in store.plan.heads_by_codec(side).items():
-                _write(store, row, side, codec, heads, positions, tokens[heads], counted[own], is_sink[own])
+                _write(store, row, side, codec, heads, positions, tokens[heads], counted[in_tail], is_sink[in_tail])
     counts[Count.SINKS] = slots.stop
     counts[Count.PACKED] = due.stop
 
@@ -88,12 +88,12 @@ def _write(
 ) -> None:
     """Code float32 tokens [heads, tokens, dim] of heads that share a codec."""
     numbers, ids, slot = [2 * head + side for head in heads], _page_ids(store, row, positions), positions.start % PAGE
-    blocks, tables = store.pool.gather(numbers, ids), store.pool.codebook.tables(codec)
+    strips, tables = store.pool.gather(numbers, ids), store.pool.codebook.tables(codec)
     if codec.centred:
         means = page_means(tokens, counted, positions.start, [codec] * len(heads)).bfloat16().nan_to_num(0.0, 0.0, 0.0)
         opened = 1 if slot else 0  # after a crop, the first page's older tokens depend on its mean
-        blocks.mean[:, opened:] = means[:, opened:]
-        tokens = tokens - by_token(blocks.mean, positions)
+        strips.mean[:, opened:] = means[:, opened:]
+        tokens = tokens - by_token(strips.mean, positions)
     order = store.rows.order[row, heads, None, store.channels(side)].long()
     stretch = store.rows.stretch[row, heads, None, store.channels(side)]
     uncoded = tokens.masked_fill(is_sink[:, None], 0.0).take_along_dim(order, 2) / stretch
@@ -106,5 +106,5 @@ def _write(
             uncoded = uncoded - (tables.levels[index][codes] * scales.bfloat16().unsqueeze(2)) @ rotation
         if side == KEYS and index == 0:
             scales = scales.masked_fill(is_sink, HIDDEN)
-        write_tokens(blocks, codec, index, slot, codes, scales)
-    store.pool.scatter(numbers, ids, blocks)
+        write_tokens(strips, codec, index, slot, codes, scales)
+    store.pool.scatter(numbers, ids, strips)

@@ -19,13 +19,13 @@ def _by_channel(steps: Tensor) -> Tensor:
 
 
 def _bits_before(tokens: Tensor, segment: Segment, slot: int) -> Tensor:
-    """[tokens, 1], for tokens [..., tokens, channels] that lie in pages from this slot on."""
+    """The starting bits [tokens, 1], for tokens [..., tokens, channels] that lie in pages from this slot on."""
     groups = torch.arange(slot, slot + tokens.shape[-2], device=tokens.device)[:, None] // LANES
     return groups % 2 * (segment.trellis is Trellis.MIRRORED)
 
 
 def level_numbers(codes: Tensor, segment: Segment, slot: int = 0) -> Tensor:
-    """Of codes [..., tokens, channels]."""
+    """The level numbers of codes [..., tokens, channels]."""
     width, before = segment.width, _bits_before(codes, segment, slot).to(codes.dtype)
     path = torch.cat([before.expand(*codes.shape[:-1], 3), _by_step(codes >> width - 1)], -1)
     history = path[..., 3:] | path[..., 2:-1] << 1 | path[..., 1:-2] << 2 | path[..., :-3] << 3

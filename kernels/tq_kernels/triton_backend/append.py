@@ -32,14 +32,14 @@ def append(
     max_length: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> None:
-    block, head = tl.program_id(0) % token_blocks, (tl.program_id(0) // token_blocks % SHAPE.heads).to(tl.int64)
+    token_block, head = tl.program_id(0) % token_blocks, (tl.program_id(0) // token_blocks % SHAPE.heads).to(tl.int64)
     row, entry, first, count = span_at(spans_ptr, tl.program_id(0) // (token_blocks * SHAPE.heads), tokens)
     counts_ptr = store.counts + row * COUNTS
     length = tl.load(counts_ptr + LENGTH)
     fits = (count <= max_length - length) & (length + count - tl.load(counts_ptr + PACKED) <= tail_slots)
     fits &= tl.load(counts_ptr + OVERFLOWED) == 0
 
-    token = block * TOKENS + tl.arange(0, TOKENS)[:, None]
+    token = token_block * TOKENS + tl.arange(0, TOKENS)[:, None]
     target_ptrs = exact_at(store, row, SHAPE.sink_slots + (length + token) % tail_slots, head, row_stride, SHAPE)
     place, wanted = (first + token).to(tl.int64), fits & (token < count)
     key_ptrs = keys_ptr + entry * key_strides.batch + head * key_strides.head + place * key_strides.token

@@ -13,13 +13,13 @@ from .products import (
     QUERIES,
     TINY,
     add_values,
-    block_scores,
     by_group,
     dot_queries,
     load_folded,
     load_scales,
     store_sums,
     store_weighted,
+    strip_scores,
     zero_sums,
 )
 from .tiles import ALIGNMENT, GROUPS, KEYS, LANES, PAGE, VALUES, tile_at, tiling_at
@@ -96,7 +96,7 @@ def _query_pointers(queries: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _store_totals(queries: tl.tuple, stored: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """Returns the pointers to the partial results."""
+    """Store the peaks and totals, and return the pointers to the partial results."""
     result_ptrs = queries.results + tl.arange(0, QUERIES) * queries.result_stride
     tl.store(result_ptrs + PEAK, peak, stored)
     tl.store(result_ptrs + TOTAL, total, stored)
@@ -135,7 +135,7 @@ def _attend_exact(
     CAPPED: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> None:
-    """`newest` is the last position that each query may see."""
+    """Attend to sinks and the tail. `newest` is the last position that each query may see."""
     lanes, exists = tl.arange(0, QUERIES), (positions >= visible.start) & (positions < visible.stop)
     scores = dot_queries(_query_pointers(queries), token_ptrs, exists, SHAPE.key_dim) * queries.scale
     if CAPPED:
@@ -161,9 +161,9 @@ def _share_a_mask(queries: tl.tuple, visible: tl.tuple, start: tl.tensor, stop: 
     for first in range(start, tl.where(tl.max(rows) == first_row, start, stop), 32):
         positions = first + tl.arange(0, 32)[None, :]
         inside = (positions >= visible.start) & (positions < stop)
-        own = _load_mask(visible.mask + rows[:, None] + positions, visible.has_mask, inside)
+        given = _load_mask(visible.mask + rows[:, None] + positions, visible.has_mask, inside)
         first_one = _load_mask(visible.mask + first_row + positions, visible.has_mask, inside)
-        differences += tl.sum((own != first_one).to(tl.int32))
+        differences += tl.sum((given != first_one).to(tl.int32))
     return differences == 0
 
 
@@ -185,7 +185,7 @@ def _attend_pages(
     KEY_TILING: tl.constexpr,
     VALUE_TILING: tl.constexpr,
 ) -> None:
-    """For the queries whose bits are set, which all have this row of the mask.
+    """Attend to pages, for the queries whose bits are set, which all have this row of the mask.
 
     `start` is the first position of a page.
     """
@@ -222,7 +222,7 @@ def _attend_pages(
         positions = start + nth * PAGE + tl.arange(0, PAGE)
         inside = (positions >= visible.start) & (positions < stop)
         mean_score = tl.sum(tl.where(this_page, mean_scores, 0.0), 0)
-        products = block_scores(keys_ptr + page_offset, key_levels_ptr, folded, KEY_TILING)
+        products = strip_scores(keys_ptr + page_offset, key_levels_ptr, folded, KEY_TILING)
         is_sink = load_scales(keys_ptr + page_offset, 0, KEY_TILING) < 0
         biases = by_group(_bias(mask, inside & ~is_sink))
         # The next page's: bytes are too narrow for Triton's own prefetching.
@@ -257,7 +257,7 @@ def _attend_pages(
                 top=tops[index],
                 weights=weights,
                 decay=decay,
-                block_ptr=values_ptr + page_offset,
+                strip_ptr=values_ptr + page_offset,
                 levels_ptr=value_levels_ptr,
                 VALUES=VALUE_TILING,
                 TILE=tile_at(VALUE_TILING, index),
@@ -315,7 +315,7 @@ def attend(
     SHAPE: tl.constexpr,
     TIERS: tl.constexpr,
 ) -> None:
-    """The grid is (spans · heads · splits, blocks of queries, turns).
+    """The grid is (spans · heads · splits, strips of queries, turns).
 
     scratch is [result_count, a folded query] and then [result_count, splits, a partial result].
     """

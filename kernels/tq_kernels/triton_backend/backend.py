@@ -4,7 +4,7 @@ from torch import Tensor
 from ..backend import Appender, Attender, Backend, Packer
 from ..calls import Attention, Observed, Part, Spans
 from ..format import PAGE, Codec, page_count
-from ..pool import Blocks, Pool
+from ..pool import Pool, Strips
 from ..store import Store
 from . import codes, steps
 from .launching import Launcher
@@ -40,18 +40,18 @@ class TritonBackend(Backend):
     def decode(self, store: Store, part: Part) -> Tensor:
         return steps.launch_decode(self.launcher, store, part)
 
-    def unpack(self, blocks: Blocks, codec: Codec, levels: Tensor) -> Tensor:
-        coords = levels.new_empty((len(blocks.codes), PAGE, codec.coords))
+    def unpack(self, strips: Strips, codec: Codec, levels: Tensor) -> Tensor:
+        coords = levels.new_empty((len(strips.codes), PAGE, codec.coords))
         for index, segment in enumerate(codec.segments):
             self.launcher.launch(
                 codes.unpack,
                 (len(coords), 1, 1),
                 coords_ptr=coords[..., codec.first_coord(index) :],
-                codes_ptr=blocks.codes[:, codec.first_word(index) :],
-                scales_ptr=blocks.scales[:, index],
+                codes_ptr=strips.codes[:, codec.first_word(index) :],
+                scales_ptr=strips.scales[:, index],
                 levels_ptr=levels[index],
-                codes_stride=blocks.codes.stride(0),
-                scales_stride=blocks.scales.stride(0),
+                codes_stride=strips.codes.stride(0),
+                scales_stride=strips.scales.stride(0),
                 coord_count=codec.coords,
                 CHANNELS=segment.channels,
                 WIDTH=segment.width,

@@ -1,4 +1,4 @@
-"""Between one segment's coords and its codes. A program takes one block, a chunk of streams at a time."""
+"""Between one segment's coords and its codes. A program takes one strip, a chunk of streams at a time."""
 
 from typing import Any, NamedTuple
 
@@ -29,7 +29,7 @@ def _trial(index: int) -> float:
 
 @triton.jit
 def page_slots() -> tl.tensor:
-    """[GROUPS, 1, LANES]; channels go along the middle axis."""
+    """A page's slots as [GROUPS, 1, LANES]; channels go along the middle axis."""
     return tl.arange(0, GROUPS)[:, None, None] * LANES + tl.arange(0, LANES)[None, None, :]
 
 
@@ -42,7 +42,7 @@ def _chunk(token_ptrs: tl.tensor, stride: tl.tensor, present: tl.tensor, first: 
 
 @triton.jit
 def token_norms(token_ptrs: tl.tensor, stride: tl.tensor, present: tl.tensor, channels: tl.tensor) -> tl.tensor:
-    """Without the overflow of squaring."""
+    """Each token's norm, without the overflow of squaring."""
     peak = tl.full((GROUPS, 1, LANES), 1e-30, tl.float32)
     for first in range(0, channels, CHUNK):
         pointers, exists = _chunk(token_ptrs, stride, present, first, channels)
@@ -86,7 +86,7 @@ def _in_word(codes: tl.tensor, first_bit: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _plain_agreement(entry_ptr: tl.tensor, levels_ptr: tl.tensor, tokens: tl.tuple, gains: tl.tensor) -> tl.tuple:
-    """Of coords · gains with their nearest levels: the inner product, and the levels' squared length."""
+    """The inner product of coords · gains with their nearest levels, and those levels' squared length."""
     channels, width, curve = field(entry_ptr, "channels"), field(entry_ptr, "width"), field(entry_ptr, "curve")
     along, square = tl.zeros_like(gains), tl.zeros_like(gains)
     for first in range(0, channels, CHUNK):
@@ -134,7 +134,7 @@ def _write_plain(
 
 @triton.jit
 def _write_planes(entry_ptr: tl.tensor, codes_ptr: tl.tensor, tokens: tl.tuple) -> None:
-    """Of the codes that `follow_best_paths` has left in the coords' places."""
+    """Write the bit planes of the codes that `follow_best_paths` has left in the coords' places."""
     streams, group = field(entry_ptr, "channels") // 2, tl.arange(0, GROUPS)[:, None, None]
     changed = tl.sum(tl.where(tokens.present, 0x101 << group, 0), 0)
     for first in range(0, streams, CHUNK):
@@ -226,7 +226,7 @@ def encode(
 def codes_at(
     codes_ptr: tl.tensor, slot: tl.tensor, channel: tl.tensor, channels: tl.tensor, width: tl.tensor
 ) -> tl.tensor:
-    """Of one segment of a block, with zeros for channels that it does not have."""
+    """The codes of one segment of a strip, with zeros for channels that it does not have."""
     streams, exists = channels // 2, channel < channels
     is_upper = channel >= streams
     bit = (tl.where(is_upper, GROUPS, 0) + slot // LANES) * width
@@ -249,14 +249,14 @@ def unpack(
     WIDTH: tl.constexpr,
     TRELLIS: tl.constexpr,
 ) -> None:
-    """coords is contiguous [blocks, PAGE, coord_count]. All pointers are at the segment's part of the first block."""
-    block, slot = tl.program_id(0).to(tl.int64), tl.arange(0, PAGE)[:, None]
-    scales = tl.load(scales_ptr + block * scales_stride + slot).to(tl.float32)
+    """coords is contiguous [strips, PAGE, coord_count]. All pointers are at the segment's part of the first strip."""
+    strip, slot = tl.program_id(0).to(tl.int64), tl.arange(0, PAGE)[:, None]
+    scales = tl.load(scales_ptr + strip * scales_stride + slot).to(tl.float32)
     for first in range(0, CHANNELS, 2 * CHUNK):
         channel = first + tl.arange(0, 2 * CHUNK)[None, :]
         if TRELLIS:
-            numbers = level_numbers_at(codes_ptr + block * codes_stride, slot, channel, CHANNELS, WIDTH, TRELLIS)
+            numbers = level_numbers_at(codes_ptr + strip * codes_stride, slot, channel, CHANNELS, WIDTH, TRELLIS)
         else:
-            numbers = codes_at(codes_ptr + block * codes_stride, slot, channel, CHANNELS, WIDTH)
+            numbers = codes_at(codes_ptr + strip * codes_stride, slot, channel, CHANNELS, WIDTH)
         levels = tl.load(levels_ptr + numbers)
-        tl.store(coords_ptr + (block * PAGE + slot) * coord_count + channel, levels * scales, channel < CHANNELS)
+        tl.store(coords_ptr + (strip * PAGE + slot) * coord_count + channel, levels * scales, channel < CHANNELS)

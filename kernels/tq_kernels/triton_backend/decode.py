@@ -37,7 +37,7 @@ def _decode_packed(
     dim: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> tl.tensor:
-    """Float32 [slots, channels] of one block. Products in fp16 err less than a 16-bit result is rounded."""
+    """Float32 [slots, channels] of one strip. Products in fp16 err less than a 16-bit result is rounded."""
     exists, rank = channel < dim, _ranks(store.order + basis, dim, channel)
     tokens = tl.zeros((TOKENS, channel.shape[0]), tl.float32)
     for segment in range(field(entry_ptr, "segments")):
@@ -103,11 +103,11 @@ def decode(
     limit: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> None:
-    """The grid is (rows · heads · token blocks, parts). output is contiguous [rows, heads, stop - start, dim]."""
-    block, own = tl.program_id(0) % token_blocks, (tl.program_id(0) // token_blocks).to(tl.int64)
-    row, head = first_row + own // heads, first_head + own % heads
+    """The grid is (rows · heads · token_blocks, parts). output is contiguous [rows, heads, stop - start, dim]."""
+    token_block, row_and_head = tl.program_id(0) % token_blocks, (tl.program_id(0) // token_blocks).to(tl.int64)
+    row, head = first_row + row_and_head // heads, first_head + row_and_head % heads
     dim, first_channel = tl.where(side == KEYS, SHAPE.key_dim, SHAPE.value_dim), side * SHAPE.key_dim
-    first = (start // TOKENS + block) * TOKENS
+    first = (start // TOKENS + token_block) * TOKENS
     positions = first + tl.arange(0, TOKENS)
     channel = tl.program_id(1) * MOST_CHANNELS + tl.arange(0, min(SHAPE.dim_block, MOST_CHANNELS))
     packed = tl.load(store.counts + row * COUNTS + PACKED)
@@ -132,4 +132,8 @@ def decode(
     wanted = ((positions >= start) & (positions < stop))[:, None] & (channel < dim)[None, :]
     exact_ptrs = exact_at(store, row, slots, head, row_stride, SHAPE) + first_channel + channel[None, :]
     output = tl.where(slots >= 0, tl.load(exact_ptrs, wanted & (slots >= 0)), tokens.to(output_ptr.dtype.element_ty))
-    tl.store(output_ptr + (own * (stop - start) + positions[:, None] - start) * dim + channel[None, :], output, wanted)
+    tl.store(
+        output_ptr + (row_and_head * (stop - start) + positions[:, None] - start) * dim + channel[None, :],
+        output,
+        wanted,
+    )

@@ -34,13 +34,15 @@ def _merge(
         result_ptrs = partial_ptr + split * SHAPE.partial_size
         peaks = tl.load(result_ptrs + PEAK, split < splits, LOWEST)
         totals = tl.load(result_ptrs + TOTAL, split < splits, 0.0)
-        own = tl.load(result_ptrs[:, None] + PLAIN_SUMS + column[None, :], (totals > 0)[:, None] & exists[None, :], 0.0)
+        plain = tl.load(
+            result_ptrs[:, None] + PLAIN_SUMS + column[None, :], (totals > 0)[:, None] & exists[None, :], 0.0
+        )
         of_pages = (split < page_splits)[:, None]
         is_written = of_pages | is_plain[None, :] if SHAPE.centred else of_pages != is_plain[None, :]
         new_peak = tl.maximum(peak, tl.max(peaks))
         weights, decay, peak = tl.exp2(peaks - new_peak), tl.exp2(peak - new_peak), new_peak
         total = total * decay + tl.sum(weights * totals)
-        sums = sums * decay + tl.sum(weights[:, None] * tl.where(is_written, own, 0.0), 0)
+        sums = sums * decay + tl.sum(weights[:, None] * tl.where(is_written, plain, 0.0), 0)
     total += tl.exp2(tl.minimum(sink_logit - peak, 120.0))
     tl.debug_barrier()
     tl.store(partial_ptr + PLAIN_SUMS + column, sums / tl.where(total == 0, 1.0, total), exists)

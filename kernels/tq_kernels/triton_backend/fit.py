@@ -58,7 +58,7 @@ def next_real(real: tl.tuple, start: tl.tensor, stop: tl.tensor) -> tl.tensor:
 def read_tokens(
     tail: tl.tuple, positions: tl.tensor, wanted: tl.tensor, channels: tl.tensor, SHAPE: tl.constexpr
 ) -> tl.tensor:
-    """Float32 [positions, dim_block], with zeros for the positions that are not wanted."""
+    """Tokens as float32 [positions, dim_block], with zeros for the positions that are not wanted."""
     slots = (positions % tail.slots).to(tl.int64)
     pointers = tail.tokens + slots[:, None] * (SHAPE.heads * SHAPE.channels) + channels[None, :]
     return tl.load(pointers, wanted[:, None] & (tl.arange(0, SHAPE.dim_block) < tail.dim)[None, :], 0.0).to(tl.float32)
@@ -155,7 +155,9 @@ def fit(
     for segment in range(field(entry_ptr, "segments")):
         own_ptr = entry_ptr + segment * ENTRY
         first, count = field(own_ptr, "first_rank"), field(own_ptr, "rank_count")
-        own = (ranks >= first) & (ranks < first + count)
-        coded = tl.sum(tl.where(own, energy / (stretch * stretch), 0.0)) / count
-        variance += float_field(own_ptr, "noise") * coded * tl.sum(tl.where(own, query_energy * stretch * stretch, 0.0))
+        in_segment = (ranks >= first) & (ranks < first + count)
+        coded = tl.sum(tl.where(in_segment, energy / (stretch * stretch), 0.0)) / count
+        variance += (
+            float_field(own_ptr, "noise") * coded * tl.sum(tl.where(in_segment, query_energy * stretch * stretch, 0.0))
+        )
     return variance

@@ -10,7 +10,7 @@ INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 
 @triton.jit
-def load_words(block_ptr: tl.tensor, TILE: tl.constexpr, TOKENS_FIRST: tl.constexpr) -> tl.tuple:
+def load_words(strip_ptr: tl.tensor, TILE: tl.constexpr, TOKENS_FIRST: tl.constexpr) -> tl.tuple:
     """`width` word tiles, each [LANES, size] or [size, LANES]. A trellis adds its last again, 1 and 2 streams back."""
     if TOKENS_FIRST:
         stream, lane = tl.arange(0, TILE.size)[None, :], tl.arange(0, LANES)[:, None]
@@ -18,7 +18,7 @@ def load_words(block_ptr: tl.tensor, TILE: tl.constexpr, TOKENS_FIRST: tl.conste
         stream, lane = tl.arange(0, TILE.size)[:, None], tl.arange(0, LANES)[None, :]
     words: tl.tuple = ()
     for index in tl.static_range(tl.constexpr(TILE.width)):
-        word_ptrs = block_ptr + (TILE.word + index * TILE.streams * LANES) + (stream * LANES + lane)
+        word_ptrs = strip_ptr + (TILE.word + index * TILE.streams * LANES) + (stream * LANES + lane)
         if TILE.valid == TILE.size:
             words += (tl.load(word_ptrs),)
         else:

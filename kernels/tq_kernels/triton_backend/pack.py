@@ -153,7 +153,7 @@ def _sinks_stop(real: tl.tuple, packed: tl.tensor, due: tl.tensor, free_slots: t
 
 @triton.jit
 def _keep_sinks(store: tl.tuple, row: tl.tensor, row_stride: tl.tensor, tail: tl.tuple, SHAPE: tl.constexpr) -> None:
-    """For all of the row's heads."""
+    """Copy the sinks out of the tail, for all of the row's heads."""
     used = tl.load(store.counts + row * COUNTS + SINKS)
     position = next_real(tail.real, tail.packed, tail.sinks_stop)
     while position < tail.sinks_stop:
@@ -246,17 +246,17 @@ def pack(
     entry_ptr = first_entry(store, head, side, SHAPE)
     bases = tl.where(field(entry_ptr, "base") == 0, 0, field(entry_ptr, "segments"))
     tail = Tail(tokens_ptr, tail_slots, dim, bases, packed, due, length, sinks_stop, real)
-    own = row * SHAPE.heads + head
-    order_ptr = store.order + own * SHAPE.channels + first_channel
-    stretch_ptr = store.stretch + own * SHAPE.channels + first_channel
+    head_index = row * SHAPE.heads + head
+    order_ptr = store.order + head_index * SHAPE.channels + first_channel
+    stretch_ptr = store.stretch + head_index * SHAPE.channels + first_channel
     scratch_ptr += program.to(tl.int64) * (2 * SHAPE.dim_block * PAGE)
 
     fitting = (fitted == 0) & (next_real(real, sinks_stop, due) < due)
     channel = tl.arange(0, SHAPE.dim_block)
     query_energy = tl.where(channel < dim, 1.0, 0.0)
     if (fitted == 0) & (side == KEYS) & (fitting | (share == 0)):
-        squares_ptrs = store.query_squares + own * SHAPE.key_dim + channel
-        squares, count = tl.load(squares_ptrs, channel < SHAPE.key_dim, 0.0), tl.load(store.query_counts + own)
+        squares_ptrs = store.query_squares + head_index * SHAPE.key_dim + channel
+        squares, count = tl.load(squares_ptrs, channel < SHAPE.key_dim, 0.0), tl.load(store.query_counts + head_index)
         if group > 0:
             newest_ptr = query_ptr + entry * query_strides.batch + (head * group).to(tl.int64) * query_strides.head
             newest_ptr += (first_token + token_count - 1).to(tl.int64) * query_strides.token
@@ -268,10 +268,10 @@ def pack(
         if not fitting:
             tl.debug_barrier()
             tl.store(squares_ptrs, squares, channel < SHAPE.key_dim)
-            tl.store(store.query_counts + own, count)
+            tl.store(store.query_counts + head_index, count)
     if fitting:
         variance = fit(tail, query_energy, entry_ptr, order_ptr, stretch_ptr, scratch_ptr, stretched, fit_tokens, SHAPE)
-        tl.store(store.logit_variance + own, variance, side == KEYS)
+        tl.store(store.logit_variance + head_index, variance, side == KEYS)
 
     for page in range(first_page + share, stop_page, shares):
         _pack_page(

@@ -1,4 +1,4 @@
-"""Products of a program's queries, or its weights, with one block's codes or with a few plain vectors.
+"""Products of a program's queries, or its weights, with one strip's codes or with a few plain vectors.
 
 Tokens and channels are the tensor cores' long axis and queries the short one, so a group of four query heads wastes
 little. Dots with codes are fp16, with queries and value scales divided by their maximum and restored in fp32.
@@ -20,7 +20,10 @@ _HEADROOM = tl.constexpr(2.0**14)  # lifts weights to the top of fp16's range, s
 
 @triton.jit
 def dot_queries(query_ptrs: tl.tensor, vector_ptrs: tl.tensor, exists: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    """[vectors, QUERIES]. Means and exact tokens can dwarf what is coded, so their products keep fp32's precision."""
+    """Products with the queries, [vectors, QUERIES].
+
+    Means and exact tokens can dwarf what is coded, so their products keep fp32's precision.
+    """
     scores = tl.zeros((vector_ptrs.shape[0], QUERIES), tl.float32)
     step: tl.constexpr = _PLAIN_AT_ONCE // vector_ptrs.shape[0]
     for first in tl.range(0, DIM, step, num_stages=1):
@@ -88,7 +91,7 @@ def _repeated(tile: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def by_group(page: tl.tensor) -> tl.tuple:
-    """[PAGE] -> GROUPS columns [LANES, 1]. One wide load is prefetched; eight narrow ones would not be."""
+    """Split [PAGE] into GROUPS columns [LANES, 1]. One wide load is prefetched; eight narrow ones would not be."""
     first, second = page.reshape(2, 2, 2, LANES).permute(3, 2, 1, 0).split()
     quarters = tl.split(first) + tl.split(second)
     groups: tl.tuple = ()
@@ -99,26 +102,26 @@ def by_group(page: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def load_scales(block_ptr: tl.tensor, segment: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
+def load_scales(strip_ptr: tl.tensor, segment: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
     slots = segment * PAGE + tl.arange(0, PAGE)
     if TILING.has_bases:
-        scale_bytes = tl.load(as_bytes(block_ptr + TILING.scales) + slots)
-        scales = from_bfloat16_bits(widened(scale_bytes, tl.load(block_ptr + TILING.mean + segment)))
+        scale_bytes = tl.load(as_bytes(strip_ptr + TILING.scales) + slots)
+        scales = from_bfloat16_bits(widened(scale_bytes, tl.load(strip_ptr + TILING.mean + segment)))
     else:
-        scales = tl.load(as_bfloat16(block_ptr) + TILING.scales + slots).to(tl.float32)
+        scales = tl.load(as_bfloat16(strip_ptr) + TILING.scales + slots).to(tl.float32)
     return scales
 
 
 @triton.jit
 def _add_products(
     products: tl.tuple,
-    block_ptr: tl.tensor,
+    strip_ptr: tl.tensor,
     levels_ptr: tl.tensor,
     lower: tl.tensor,
     upper: tl.tensor,
     TILE: tl.constexpr,
 ) -> tl.tuple:
-    words = load_words(block_ptr, TILE, True)
+    words = load_words(strip_ptr, TILE, True)
     added: tl.tuple = ()
     for group in tl.static_range(GROUPS):
         product = tl.dot(levels_of(words, levels_ptr, TILE, group), lower, products[group])
@@ -127,15 +130,15 @@ def _add_products(
 
 
 @triton.jit
-def block_scores(block_ptr: tl.tensor, levels_ptr: tl.tensor, folded: tl.tuple, KEYS: tl.constexpr) -> tl.tuple:
+def strip_scores(strip_ptr: tl.tensor, levels_ptr: tl.tensor, folded: tl.tuple, KEYS: tl.constexpr) -> tl.tuple:
     """GROUPS tiles [LANES, QUERIES] of the folded queries' products with the coords."""
     zeros = _repeated(tl.zeros((LANES, QUERIES), tl.float32))
     products, scores = zeros, zeros
     for index in tl.static_range(tl.constexpr(KEYS.count)):
         lower, upper = folded[2 * index], folded[2 * index + 1]
-        products = _add_products(products, block_ptr, levels_ptr, lower, upper, tile_at(KEYS, index))
+        products = _add_products(products, strip_ptr, levels_ptr, lower, upper, tile_at(KEYS, index))
         if tile_at(KEYS, index).ends_segment:
-            columns = by_group(load_scales(block_ptr, tile_at(KEYS, index).segment, KEYS))
+            columns = by_group(load_scales(strip_ptr, tile_at(KEYS, index).segment, KEYS))
             scaled: tl.tuple = ()
             for group in tl.static_range(GROUPS):
                 scaled += (products[group] * columns[group] + scores[group],)
@@ -155,18 +158,18 @@ def add_values(
     top: tl.tensor,
     weights: tl.tuple,
     decay: tl.tensor,
-    block_ptr: tl.tensor,
+    strip_ptr: tl.tensor,
     levels_ptr: tl.tensor,
     VALUES: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tuple:
     """A tile's two sums are in units of top / _HEADROOM, where top is the largest scale so far."""
-    scales = load_scales(block_ptr, TILE.segment, VALUES)
+    scales = load_scales(strip_ptr, TILE.segment, VALUES)
     new_top = tl.maximum(top, tl.max(scales))
     columns = by_group(scales * (_HEADROOM / new_top))
     decay = (decay * (top / new_top))[None, :]
     lower, upper = sums[0] * decay, sums[1] * decay
-    words = load_words(block_ptr, TILE, False)
+    words = load_words(strip_ptr, TILE, False)
     for group in tl.static_range(GROUPS):
         scaled = (weights[group] * columns[group]).to(tl.float16)
         lower = tl.dot(levels_of(words, levels_ptr, TILE, group), scaled, lower)

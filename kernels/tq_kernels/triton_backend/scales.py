@@ -1,4 +1,4 @@
-"""A block's scales as the bits of bfloat16s, however they are stored."""
+"""A strip's scales as the bits of bfloat16s, however they are stored."""
 
 import triton
 import triton.language as tl
@@ -50,7 +50,7 @@ def read_scales(entry_ptr: tl.tensor, page_ptr: tl.tensor, slot: tl.tensor) -> t
 def write_scales(
     entry_ptr: tl.tensor, page_ptr: tl.tensor, slot: tl.tensor, bits: tl.tensor, first_slot: tl.tensor
 ) -> None:
-    """`slot` has all of a page's. Those before the first keep their values."""
+    """Store a page's scales, for all its slots. Those before the first keep their values."""
     scales_ptr, base = page_ptr + field(entry_ptr, "scales"), field(entry_ptr, "base")
     if base == 0:
         tl.store(scales_ptr + slot, bits, slot >= first_slot)

@@ -28,7 +28,10 @@ class Strides(NamedTuple):
 
 
 def _strides(tensor: Tensor) -> Strides:
-    """That of an axis of size 1 is arbitrary, and Triton would compile again for each kind of value."""
+    """A tensor's strides.
+
+    That of an axis of size 1 is arbitrary, and Triton would compile again for each kind of value.
+    """
     (batch, heads, tokens, _), (batch_stride, head_stride, token_stride, _) = tensor.shape, tensor.stride()
     return Strides(
         batch=batch_stride if batch > 1 else 0,
@@ -168,7 +171,7 @@ class AttentionLaunches:
         sizes = Arguments(tokens=tokens, group=group)
         strides = Arguments(query_strides=_strides(query))
         partials = Arguments(page_splits=page_splits, splits=splits, result_count=result_count)
-        own = Arguments(
+        step_arguments = Arguments(
             **(_no_mask(store) if attention.mask is None else {}),
             scale=float(attention.scale),
             softcap=float(attention.softcap),
@@ -187,7 +190,7 @@ class AttentionLaunches:
             launcher, fold.fold, own_store, sizes, strides, Arguments(shares=fold_shares), num_warps=1, num_stages=1
         )
         self.attend = RepeatedLaunch(
-            launcher, attend.attend, own_store, sizes, strides, partials, own, num_warps=1, num_stages=stages
+            launcher, attend.attend, own_store, sizes, strides, partials, step_arguments, num_warps=1, num_stages=stages
         )
         limit = Arguments(limit=largest_finite(query.dtype), shares=finish_shares)
         self.finish = RepeatedLaunch(launcher, finish.finish, own_store, sizes, partials, limit, num_stages=1)

@@ -14,7 +14,7 @@ PAGE = tl.constexpr(packed_format.PAGE)
 LANES = tl.constexpr(packed_format.LANES)
 GROUPS = tl.constexpr(packed_format.GROUPS)
 KEYS, VALUES = tl.constexpr(packed_format.KEYS), tl.constexpr(packed_format.VALUES)
-ALIGNMENT = tl.constexpr(packed_format.BLOCK_ALIGNMENT)
+ALIGNMENT = tl.constexpr(packed_format.STRIP_ALIGNMENT)
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Tiling:
     number: int  # in the plan
     tiles: tuple[Tile, ...]
     count: int
-    # Offsets in a block, in words.
+    # Offsets in a strip, in words.
     scales: int
     mean: int
     has_bases: bool

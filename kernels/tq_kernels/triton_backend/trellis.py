@@ -34,7 +34,7 @@ def _bit(
 def level_numbers_at(
     codes_ptr: tl.tensor, slot: tl.tensor, channel: tl.tensor, channels: tl.tensor, width: tl.tensor, trellis: tl.tensor
 ) -> tl.tensor:
-    """Of one segment of a block, with zeros for channels that it does not have."""
+    """The level numbers of one segment of a strip, with zeros for channels that it does not have."""
     streams, exists = channels // 2, channel < channels
     step, history, member = tl.where(channel < streams, 2 * channel, 2 * (channel - streams) + 1), 0, 0
     for back in tl.static_range(4):

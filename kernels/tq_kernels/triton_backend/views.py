@@ -68,7 +68,7 @@ def _shape(plan: Plan, sink_slots: int) -> Shape:
     key_dim, value_dim = plan.codec(KEYS).dim, plan.codec(VALUES).dim
     most_coords = max(plan.codecs[keys].coords for keys, _ in plan.model_tiers)
     shape = Shape(
-        heads=len(plan.blocks) // 2,
+        heads=len(plan.strips) // 2,
         key_dim=key_dim,
         value_dim=value_dim,
         channels=key_dim + value_dim,

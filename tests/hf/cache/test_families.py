@@ -41,9 +41,9 @@ def test_logits_paths_files_reset_and_beams(family, tmp_path):
     tolerance = 0.15 if family == "gemma4" else 0.03  # Gemma 4 does not scale its logits down by √dim
     cache, reference = TurboQuantCache(model.config, bits=8), DynamicCache(config=model.config)
     stops = [316, 317, 321, 322, 323]
-    own, expected = (run(model, one, tokens, 0, stops, **image) for one in (cache, reference))
-    assert relative_error(own[0], expected[0]) < 1e-4
-    assert 1e-6 < relative_error(own[1:], expected[1:]) < tolerance
+    actual, expected = (run(model, one, tokens, 0, stops, **image) for one in (cache, reference))
+    assert relative_error(actual[0], expected[0]) < 1e-4
+    assert 1e-6 < relative_error(actual[1:], expected[1:]) < tolerance
     assert packed_tokens(cache) == 256
     paths = FAMILIES[family][2].split()
     assert [line.split()[1] for line in cache.describe().split("\n")[1 : 1 + len(paths)]] == paths
@@ -53,14 +53,14 @@ def test_logits_paths_files_reset_and_beams(family, tmp_path):
     assert torch.equal(*(run(model, one, tokens, 323, [324, 330]) for one in (loaded, cache)))
 
     cache.reset()
-    assert torch.equal(run(model, cache, tokens, 0, stops, **image), own)
+    assert torch.equal(run(model, cache, tokens, 0, stops, **image), actual)
     tokens = tokens[:, :300]
     options = {"attention_mask": (tokens > 0).long(), "max_new_tokens": 3, "num_beams": 2, "output_logits": True}
-    own, expected = (
+    actual, expected = (
         model.generate(tokens, **options, **image, **using(one), return_dict_in_generate=True).logits[1]
         for one in (TurboQuantCache(model.config, bits=8), DynamicCache(config=model.config))
     )
-    assert relative_error(own, expected) < tolerance
+    assert relative_error(actual, expected) < tolerance
 
 
 @pytest.mark.filterwarnings("ignore:TurboQuantCache is decoding")
@@ -79,8 +79,8 @@ def test_a_window_that_the_mask_does_not_enforce(options):
     fields = BASE | {"sliding_window": 64, "max_position_embeddings": 256, "ffn_dim": 64}
     model, tokens = tiny_model(transformers.MoshiConfig(**fields)), torch.randint(1, 127, (1, 150))
     caches = TurboQuantCache(model.config, bits=8, recipe="paper", **options), DynamicCache(config=model.config)
-    own, expected = (run(model, cache, tokens, 0, [40, 140, 141, 145, 150]) for cache in caches)
-    assert 0 < relative_error(own, expected) < 0.03
+    actual, expected = (run(model, cache, tokens, 0, [40, 140, 141, 145, 150]) for cache in caches)
+    assert 0 < relative_error(actual, expected) < 0.03
 
 
 @pytest.mark.filterwarnings("ignore:TurboQuantCache will compress nothing")

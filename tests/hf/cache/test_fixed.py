@@ -12,7 +12,7 @@ from families import tiny_family
 from helpers import feed, llama_config, needs_triton, relative_error, tiny_model, using
 from stores import device_for
 from tq_hf import TurboQuantCache, enable
-from tq_hf.compat import CACHE_KEYWORD
+from tq_hf.host.versions import CACHE_KEYWORD
 from tq_hf.memory import tensors
 from tq_kernels import operations
 from tq_kernels.selection import select_backend
@@ -105,8 +105,8 @@ def test_a_compiled_chunked_prefill_under_enable_takes_any_batch(compiler, famil
     with enable(model, max_cache_len=350, **settings):
         for prompts in (torch.randint(1, 128, (1, 330)), torch.randint(1, 128, (2, 330))):
             expected = model.generate(prompts, **options, **using(TurboQuantCache(model.config, **settings))).logits
-            own = model.generate(prompts, **options, **compiled(compiler)).logits
-            assert relative_error(torch.stack(own), torch.stack(expected)) < 2e-3
+            actual = model.generate(prompts, **options, **compiled(compiler)).logits
+            assert relative_error(torch.stack(actual), torch.stack(expected)) < 2e-3
     assert counters["stats"]["unique_graphs"] >= 2
 
 
@@ -114,16 +114,16 @@ def test_a_forward_that_the_user_compiled_prefills_a_new_cache():
     model = tiny_model(llama_config())
     expected = logits(model, TurboQuantCache(model.config), 300, steps=2)
     model.forward = torch.compile(model.forward, fullgraph=True, backend="eager")
-    own = logits(model, TurboQuantCache(model.config, max_cache_len=400), 300, steps=2)
-    assert relative_error(own, expected) < 2e-3
+    actual = logits(model, TurboQuantCache(model.config, max_cache_len=400), 300, steps=2)
+    assert relative_error(actual, expected) < 2e-3
 
 
 @pytest.mark.parametrize("options", [{"num_beams": 2}, {"prompt_lookup_num_tokens": 4}], ids=["beams", "drafts"])
 def test_beams_and_drafts_give_the_growing_caches_tokens(options):
     model, tokens = tiny_model(), torch.randint(1, 8, (1, 310))
     fixed, growing = (TurboQuantCache(model.config, max_cache_len=size) for size in (400, None))
-    own = model.generate(tokens, **using(fixed), max_new_tokens=20, **options)
-    assert torch.equal(own, model.generate(tokens, **using(growing), max_new_tokens=20, **options))
+    actual = model.generate(tokens, **using(fixed), max_new_tokens=20, **options)
+    assert torch.equal(actual, model.generate(tokens, **using(growing), max_new_tokens=20, **options))
     assert relative_error(fixed.layers[1].keys, growing.layers[1].keys) < 1e-3
 
 
@@ -144,7 +144,7 @@ def test_going_past_the_end_is_an_error_that_loses_nothing(options):
 
 def test_enable_lends_a_free_cache_and_its_graph_again_but_never_one_that_is_held():
     model, prompts = tiny_model(), torch.randint(1, 128, (3, 1, 300))
-    expected = [model.generate(own, max_new_tokens=4, **using(TurboQuantCache(model.config))) for own in prompts]
+    expected = [model.generate(prompt, max_new_tokens=4, **using(TurboQuantCache(model.config))) for prompt in prompts]
 
     def run(nth):
         output = model.generate(prompts[nth], max_new_tokens=4, return_dict_in_generate=True, **compiled())
@@ -224,7 +224,7 @@ def test_one_steps_triton_launches_can_be_replayed_unchanged(monkeypatch):
     )
     with monkeypatch.context() as patch:
         for module in ("fixed", "stepping"):
-            patch.setattr(f"tq_hf.cache.{module}.is_being_captured", lambda tensor: True)
+            patch.setattr(f"tq_hf.layers.{module}.is_being_captured", lambda tensor: True)
         patch.setattr(launcher, "variants", {})
         patch.setattr(launcher, "launch", lambda *place, **arguments: launches.append((place, arguments)))
         output = feed(cache, *inputs, mask)
@@ -243,8 +243,8 @@ def test_generate_replays_a_cuda_graph():
     cache = TurboQuantCache(model.config, bits=8, max_cache_len=500)
     for length, padding, steps in [(20, 5, 301), (390, 140, 70)]:
         cache.reset()
-        own = logits(model, cache, length, padding, steps, compile_config=CompileConfig(fullgraph=True))
+        actual = logits(model, cache, length, padding, steps, compile_config=CompileConfig(fullgraph=True))
         expected = logits(model, TurboQuantCache(model.config, bits=8), length, padding, steps)
-        assert relative_error(own[:8], expected[:8]) < 0.01  # later, a near tie may have changed a token
-        assert own.isfinite().all()
+        assert relative_error(actual[:8], expected[:8]) < 0.01  # later, a near tie may have changed a token
+        assert actual.isfinite().all()
     assert (counters["stats"]["unique_graphs"], counters["inductor"]["cudagraph_skips"]) == (1, 0)

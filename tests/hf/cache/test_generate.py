@@ -55,8 +55,8 @@ def check(model, inputs, cache=None, tolerance=CLOSE, **options):
     logits = torch.stack(output.logits, 1)
     assert packed_tokens(cache) > 0
     assert cache.get_seq_length() == output.sequences.shape[1] - 1
-    for own, expected in zip(logits, replayed(model, output.sequences, logits.shape[1]), strict=True):
-        assert 1e-5 < relative_error(own, expected) < tolerance
+    for actual, expected in zip(logits, replayed(model, output.sequences, logits.shape[1]), strict=True):
+        assert 1e-5 < relative_error(actual, expected) < tolerance
     return output
 
 
@@ -169,19 +169,19 @@ def test_gradients_reach_the_new_tokens_projections():
         model(tokens[:, 295:], **using(cache)).logits.square().sum().backward()
         attention = model.model.layers[0].self_attn
         gradients.append([part.weight.grad.clone() for part in (attention.q_proj, attention.k_proj, attention.v_proj)])
-    for own, expected in zip(*gradients, strict=True):
-        assert 0 < relative_error(own, expected) < 2 * CLOSE
+    for actual, expected in zip(*gradients, strict=True):
+        assert 0 < relative_error(actual, expected) < 2 * CLOSE
 
 
 def test_eager_attention_gives_its_weights_and_warns_once():
     model = tiny_model(attn_implementation="eager")
     cache, inputs = TurboQuantCache(model.config, bits=8), prompt(2, padding=20)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        own = check(model, inputs, cache, output_attentions=True)
+        actual = check(model, inputs, cache, output_attentions=True)
     assert sum("attn_implementation='sdpa'" in str(warning.message) for warning in caught) == 1
     assert "dense" in cache.describe()
     expected = generate(model, inputs, DynamicCache(config=model.config), output_attentions=True)
-    assert relative_error(own.attentions[1][1], expected.attentions[1][1]) < CLOSE
+    assert relative_error(actual.attentions[1][1], expected.attentions[1][1]) < CLOSE
 
 
 @pytest.mark.usefixtures("never_dense")
@@ -224,8 +224,8 @@ def test_a_short_sliding_window_behaves_as_in_dynamic_cache():
     fields = {name: getattr(llama_config(), name) for name in ("hidden_size", "intermediate_size", "vocab_size")}
     model = tiny_model(MistralConfig(sliding_window=8, num_hidden_layers=2, head_dim=16, eos_token_id=None, **fields))
     caches = TurboQuantCache(model.config), DynamicCache(config=model.config)
-    own, expected = (torch.stack(generate(model, prompt(length=40), cache).logits) for cache in caches)
-    assert torch.equal(own, expected)
+    actual, expected = (torch.stack(generate(model, prompt(length=40), cache).logits) for cache in caches)
+    assert torch.equal(actual, expected)
     assert (
         len({(cache.get_seq_length(), cache.get_mask_sizes(1, 0), cache.layers[0].keys.shape) for cache in caches}) == 1
     )

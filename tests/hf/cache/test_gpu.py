@@ -8,7 +8,7 @@ import torch
 import scenarios
 from helpers import feed, filled, llama_config, relative_error, tiny_model
 from tq_hf import TurboQuantCache, enable
-from tq_hf.compat import CACHE_KEYWORD, SUPPORTS_BATCHING
+from tq_hf.host.versions import CACHE_KEYWORD, SUPPORTS_BATCHING
 
 pytestmark = pytest.mark.gpu
 
@@ -25,9 +25,9 @@ def model_for(gpu):
 def test_two_turns_agree_with_the_torch_back_end(gpu, max_cache_len):
     model = model_for(gpu)
     sizes = {"prompt": 4096 if gpu.is_real else 200, "turn": 512, "new_tokens": 2, "max_cache_len": max_cache_len}
-    own, cache = scenarios.two_turns(model, **sizes)
+    actual, cache = scenarios.two_turns(model, **sizes)
     assert {(row.backend, row.attention) for row in cache.describe().rows} == {("triton", "fused")}
-    assert relative_error(own, scenarios.two_turns(model, **sizes, backend="torch")[0]) < 0.02
+    assert relative_error(actual, scenarios.two_turns(model, **sizes, backend="torch")[0]) < 0.02
 
 
 @pytest.mark.slow
@@ -51,8 +51,8 @@ def test_a_pool_that_sizes_itself_agrees_with_the_torch_back_end(gpu, monkeypatc
         runner = "transformers.generation.continuous_batching.model_runner.ModelRunner"
         monkeypatch.setattr(f"{runner}._probe_read_tokens", 1100)
     with contextlib.nullcontext() if gpu.is_real else scenarios.sizing_probe():
-        own = scenarios.served(model, **sizes)
-    assert own == scenarios.served(model, **sizes, backend="torch")
+        actual = scenarios.served(model, **sizes)
+    assert actual == scenarios.served(model, **sizes, backend="torch")
 
 
 @pytest.mark.parametrize("max_cache_len", [None, 1000])

@@ -244,7 +244,7 @@ def biased_error(pairs, heeded=1.0, **options):
 
 
 def test_a_huge_key_bias_is_harmless_or_gets_more_bits_or_is_reported(monkeypatch):
-    monkeypatch.setattr("tq_hf.cache.reviewing.is_even", lambda share: False)  # so that all have the same split
+    monkeypatch.setattr("tq_hf.layers.reviewing.is_even", lambda share: False)  # so that all have the same split
     (plain, quiet), (slow, still_quiet) = biased_error([]), biased_error([60, 61, 62, 63])
     fast, told = biased_error([0, 1, 2, 3], key_bits=4)
     widened, nothing = biased_error([0, 1, 2, 3])

@@ -130,9 +130,9 @@ whole = helpers.tiny_model()
 expected, _ = logits(whole)
 whole.save_pretrained(f"{folder}/model{rank}")
 model = transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/model{rank}", tp_plan="auto")
-own, cache = logits(model)
+actual, cache = logits(model)
 assert (cache.layers[0].store.heads, helpers.packed_tokens(cache)) == (1, 128)
-assert helpers.relative_error(own, expected) < 0.01
+assert helpers.relative_error(actual, expected) < 0.01
 cache.save(f"{folder}/{rank}")
 torch.distributed.barrier()
 assert tq_hf.TurboQuantCache.load(f"{folder}/{rank}", model.config).get_seq_length() == 303
@@ -155,10 +155,10 @@ def in_a_copy(tmp_path):
 import torch
 from tq_kernels.format import Codec, Segment
 from tq_kernels.numba_backend.backend import NumbaBackend
-from tq_kernels.pool import Blocks
+from tq_kernels.pool import Strips
 
-blocks = Blocks(torch.zeros(1, 16, dtype=torch.int16), torch.ones(1, 1, 128, dtype=torch.bfloat16), None)
-print(float(NumbaBackend().unpack(blocks, Codec((Segment(2, 1, curve=1),), 2, False), torch.zeros(1, 2))[0, 0, 0]))
+strips = Strips(torch.zeros(1, 16, dtype=torch.int16), torch.ones(1, 1, 128, dtype=torch.bfloat16), None)
+print(float(NumbaBackend().unpack(strips, Codec((Segment(2, 1, curve=1),), 2, False), torch.zeros(1, 2))[0, 0, 0]))
 """
 
     def run(**variables):

@@ -28,7 +28,7 @@ def started(model, family, count, rows=1, **options):
 
 
 def assert_alike(model, cache, other, rows=1):
-    assert relative_error(*(model(tokens(1, rows), **using(own)).logits for own in (cache, other))) < 1e-5
+    assert relative_error(*(model(tokens(1, rows), **using(used)).logits for used in (cache, other))) < 1e-5
 
 
 @pytest.mark.parametrize("held", [0, 50])

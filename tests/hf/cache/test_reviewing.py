@@ -11,7 +11,7 @@ from transformers import AttentionInterface, DynamicCache
 from families import tiny_family
 from helpers import ask, exact_attention, feed, llama_config, relative_error, tiny_model, using
 from tq_hf import TurboQuantCache, enable
-from tq_hf.compat import CACHE_KEYWORD
+from tq_hf.host.versions import CACHE_KEYWORD
 from tq_hf.spec.widths import key_bits
 
 LENGTH = 900

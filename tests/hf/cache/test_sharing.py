@@ -79,9 +79,10 @@ def test_each_row_holds_what_a_cache_of_its_own_would(options, operations):
                 cache.crop(-argument)
         else:
             shared = copy.deepcopy(shared)
-        for side in ("keys", "values") if shared.get_seq_length() else ():
-            expected = torch.cat([getattr(cache.layers[0], side) for cache in alone])
-            assert relative_error(getattr(shared.layers[0], side), expected) < 1e-5
+        if shared.get_seq_length():
+            for side in ("keys", "values"):
+                expected = torch.cat([getattr(cache.layers[0], side) for cache in alone])
+                assert relative_error(getattr(shared.layers[0], side), expected) < 1e-5
     shared.crop(-int(shared.get_seq_length()))
     held = shared.layers[0].ledger.holders()
     assert held.max(initial=0) == ("max_cache_len" in options)  # a fixed cache has reserved each row's own

@@ -55,8 +55,8 @@ def test_logits_follow_through_tokens_turns_crops_forks_and_files(family, option
         expected = model(tokens, attention_mask=(tokens > 0).long()).logits
     for count in (958, 1, 1, 1, 900, 1, 40, 300, 1, 70, 800, 1):
         length += count
-        own = logits(model, cache, tokens, length)
-        assert relative_error(own, expected[:, length - own.shape[1] : length]) < 0.04
+        actual = logits(model, cache, tokens, length)
+        assert relative_error(actual, expected[:, length - actual.shape[1] : length]) < 0.04
         if count > 1 and can_crop:
             removed = rng.randrange(64)
             cache.crop(-removed)
@@ -174,8 +174,8 @@ def test_a_fixed_cache_stays_one_graph_across_the_rings_wrap():
         for cache in (fixed, growing):
             model(tokens[:, :695], **using(cache))
         for token in tokens[:, 695:].split(1, 1):
-            own = compiled(token.clone(memory_format=torch.contiguous_format), **using(fixed)).logits
-            assert relative_error(own, model(token, **using(growing)).logits) < 1e-3
+            actual = compiled(token.clone(memory_format=torch.contiguous_format), **using(fixed)).logits
+            assert relative_error(actual, model(token, **using(growing)).logits) < 1e-3
     assert (len(graphs), fixed.layers[0].oldest()) == (1, 128)
 
 

@@ -118,7 +118,7 @@ def test_a_loaded_cache_keeps_its_widths(tmp_path, max_cache_len):
     loaded = TurboQuantCache.load(tmp_path / "cache", model.config)
     assert widths(loaded) == widths(cache)
     with torch.no_grad():
-        assert torch.equal(*(model(TOKENS[:, :1], **using(own)).logits for own in (cache, loaded)))
+        assert torch.equal(*(model(TOKENS[:, :1], **using(used)).logits for used in (cache, loaded)))
 
 
 def test_a_released_file_with_extra_bits_and_mirrored_codes_opens():
@@ -132,7 +132,7 @@ def test_a_released_file_with_extra_bits_and_mirrored_codes_opens():
 @pytest.mark.parametrize("max_cache_len", [None, 400])
 @pytest.mark.parametrize(
     ("family", "attention"),
-    [*((own, "eager") for own in ("gpt-oss", "gemma2", "llama", "gpt2")), ("deepseek-v3", "sdpa")],
+    [*((name, "eager") for name in ("gpt-oss", "gemma2", "llama", "gpt2")), ("deepseek-v3", "sdpa")],
 )
 def test_on_the_dense_path_padding_shapes_no_row(family, attention, max_cache_len):
     model = tiny_family(family, attn_implementation=attention)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import tq_hf.files.container
 from helpers import FIXTURES, feed, filled, llama_config, relative_error, run_python, tiny_model, using, waves
 from tq_hf import Profile, TurboQuantCache, VectorIndex
-from tq_hf.files.cache_writing import FORMAT
+from tq_hf.cache.storing import FORMAT
 from tq_hf.profiles import profile
 from tq_hf.vectors import index
 

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from families import tiny_family
 from helpers import FIXTURES, digit_tokenizer, llama_config, relative_error, tiny_model, waves
 from tq_hf import Profile, TurboQuantCache, enable
-from tq_hf.compat import CACHE_KEYWORD
+from tq_hf.host.versions import CACHE_KEYWORD
 
 TOKENS = torch.randint(1, 128, (1, 300), generator=torch.Generator().manual_seed(0))
 GIVEN = {"config": lambda model: model.config, "model": lambda model: model}
@@ -40,8 +40,8 @@ def test_a_cache_opens_for_its_own_weights_wherever_they_lie_and_for_no_others(t
         AutoModelForCausalLM.from_pretrained(tmp_path / "moved", dtype=torch.bfloat16),
         checkpoint(tmp_path / "sharded", max_shard_size="50KB"),
     ]
-    for own in copies:
-        assert TurboQuantCache.load(path, GIVEN[reader](own)).get_seq_length() == 300
+    for twin in copies:
+        assert TurboQuantCache.load(path, GIVEN[reader](twin)).get_seq_length() == 300
     other = GIVEN[reader](checkpoint(tmp_path / "second" / "final", seed=1))
     with pytest.raises(ValueError, match=r"other weights.*check_model=False"):
         TurboQuantCache.load(path, other)

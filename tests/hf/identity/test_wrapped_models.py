@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, Blip2Config, Blip2ForConditionalG
 
 from helpers import ask, llama_config, packed_tokens, tiny_model, using
 from tq_hf import TurboQuantCache, enable
-from tq_hf.compat import CACHE_KEYWORD
+from tq_hf.host.versions import CACHE_KEYWORD
 from tq_hf.identity.state import state_of
 
 PROMPT = torch.randint(1, 128, (1, 400), generator=torch.Generator().manual_seed(0))

@@ -16,7 +16,7 @@ from filelock import FileLock
 
 from helpers import FIXTURES, ask, child_environment, llama_config, relative_error, tiny_model, waves
 from tq_hf import TurboQuantCache, enable
-from tq_hf.compat import SUPPORTS_BATCHING
+from tq_hf.host.versions import SUPPORTS_BATCHING
 from tq_hf.identity.scopes import current_scope
 from tq_hf.prefixes.disk import Folder
 from tq_hf.prefixes.kept import KeptPrefixes
@@ -34,6 +34,18 @@ def reads(model, folder, prompt=PROMPT, **options):
 
 def size_of(folder):
     return sum(file.stat().st_size for file in folder.iterdir())
+
+
+def test_files_from_before_the_clock_was_set_back_do_not_crowd_out_new_ones(tmp_path, monkeypatch):
+    model, now = tiny_model(), time.time_ns
+    prompts = [(PROMPT + shift) % 127 + 1 for shift in range(5)]
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time_ns", lambda: now() + 10**16)
+        reads(model, tmp_path, prompts[0])
+        room = {"prefix_folder_size": int(3.5 * size_of(tmp_path))}
+        for prompt in prompts[1:3]:
+            reads(model, tmp_path, prompt, **room)
+    assert [reads(model, tmp_path, prompt, **room) for prompt in prompts[3:] * 2] == [720, 720, 1, 1]
 
 
 def test_only_the_same_model_options_and_scope_find_a_prefix(tmp_path):
@@ -129,7 +141,7 @@ def test_a_released_folder_is_still_found(tmp_path):
 
 @pytest.mark.skipif(not SUPPORTS_BATCHING, reason="it needs the newer engine")
 @pytest.mark.parametrize("options", [{}, {"skip_layers": [1]}, {"recipe": "paper"}], ids=str)
-def test_a_new_batching_engine_finds_its_slabs(tmp_path, options):
+def test_a_new_batching_engine_finds_its_blocks(tmp_path, options):
     from engines import engine
 
     def served(model, scope=""):

@@ -10,7 +10,7 @@ from transformers import AutoModelForImageTextToText, Gemma3Config, Lfm2Config, 
 from families import BASE, tiny_family
 from helpers import ask, counting_reads, digit_tokenizer, llama_config, relative_error, tiny_model
 from tq_hf import enable
-from tq_hf.compat import CACHE_KEYWORD
+from tq_hf.host.versions import CACHE_KEYWORD
 from tq_hf.memory import held_bytes
 
 LONG = {"max_position_embeddings": 8192}
@@ -71,7 +71,7 @@ HYBRIDS = {
 
 @pytest.mark.parametrize("max_cache_len", [None, 4200])
 @pytest.mark.parametrize("kind", HYBRIDS)
-def test_a_model_that_cannot_go_back_resumes_from_a_checkpoint(tmp_path, kind, max_cache_len):
+def test_a_model_that_cannot_go_back_resumes_from_a_resume_point(tmp_path, kind, max_cache_len):
     model, document = HYBRIDS[kind](), tokens(3500)
     first, second = (torch.cat([document, tokens(count, count)], 1) for count in (400, 30))
     _, expected = ask(model, second)
@@ -95,6 +95,23 @@ def test_six_questions_hold_their_documents_pages_once(options):
         assert held_bytes(handle._reuse.kept) <= handle.stats.kept_bytes < one + tails
         assert (handle.stats.prompt_tokens, handle.stats.reused_tokens) == (6 * 3020, 5 * 3000)
     assert relative_error(torch.stack(output.logits), torch.stack(ask(model, question(5, length=3000))[1].logits)) < 0.5
+
+
+def test_pages_of_two_fits_are_never_mixed():
+    """Both calls begin with the same pages of tokens, but miss, and so each fits a basis to all of its own."""
+    model, start = tiny_model(), tokens(300)
+    first, second = (torch.cat([start, torch.full((1, 900), token)], 1) for token in (5, 9))
+    later = torch.cat([second, tokens(20, 1)], 1)
+    _, expected = ask(model, later)
+    with enable(model, bits=8, prefix_cache=1e8) as handle:
+        ask(model, first)
+        memory = handle._reuse.kept.memory
+        (root,) = (name for name, (piece, _) in memory._pieces.items() if "family" in piece.header)
+        memory.discard(root)
+        assert ask(model, second)[0] == 1200
+        read, output = ask(model, later)
+    assert read == 20
+    assert relative_error(torch.stack(output.logits), torch.stack(expected.logits)) < 0.03
 
 
 def vision_model(config):

@@ -22,6 +22,6 @@ def test_the_tiers_tables_are_paid_for_by_768_packed_tokens():
     sensitivity = Sensitivity(keys=needs, values=needs.flip(0), logits=0 * needs)
     chosen = allocation.allocate(sensitivity, dict.fromkeys(range(30), 0), 64, 64, bits=4)
     uniform = AdaptiveRecipe().codecs(Ceilings(4), 64, 64)
-    tiers = [chosen.tiers[tier] for own in chosen.heads_by_layer.values() for tier in own]
+    tiers = [chosen.tiers[tier] for head_tiers in chosen.heads_by_layer.values() for tier in head_tiers]
     saved_a_token = sum(token_bits(uniform[side]) - token_bits(tier[side]) for tier in tiers for side in (KEYS, VALUES))
     assert 768 * saved_a_token >= allocation._extra_bits(list(chosen.tiers), uniform, sensitivity) > 0

@@ -21,7 +21,7 @@ from helpers import (
 )
 from stores import device_for
 from tq_hf import Profile, TurboQuantCache, enable
-from tq_hf.compat import CACHE_KEYWORD
+from tq_hf.host.versions import CACHE_KEYWORD
 from tq_kernels.format import KEYS, Scaling
 
 

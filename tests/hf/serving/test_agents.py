@@ -124,7 +124,7 @@ def schemas(server):
 def chat_calls(server):
     body = {
         "messages": [{"role": "user", "content": "Go"}],
-        "tools": [{"type": "function", "function": own} for own in FUNCTIONS],
+        "tools": [{"type": "function", "function": function} for function in FUNCTIONS],
     }
     for choice, names in (
         ("required", {"tide", "wind"}),
@@ -145,7 +145,7 @@ def chat_calls(server):
 
 
 def responses(server):
-    tools = [{"type": "function"} | own for own in FUNCTIONS]
+    tools = [{"type": "function"} | function for function in FUNCTIONS]
     as_json = {"format": {"type": "json_schema", "name": "s", "strict": True, "schema": FLAG}}
     for body, kind, status in (
         ({"max_output_tokens": 9, "ignore_eos": True}, "message", "incomplete"),
@@ -155,10 +155,15 @@ def responses(server):
         body |= {"input": "Go", "model": server.model}
         whole = Response.model_validate_json(send(server, "/v1/responses", body)[1])
         assert ([item.type for item in whole.output], whole.status) == ([kind], status)
-        own = list(map(pydantic.TypeAdapter(ResponseStreamEvent).validate_json, events(server, "/v1/responses", body)))
-        assert [event.sequence_number for event in own] == list(range(len(own)))
-        assert (own[-1].type, own[-1].response.output_text) == (f"response.{status}", whole.output_text)
-        assert "".join(event.delta for event in own if event.type == "response.output_text.delta") == whole.output_text
+        streamed = list(
+            map(pydantic.TypeAdapter(ResponseStreamEvent).validate_json, events(server, "/v1/responses", body))
+        )
+        assert [event.sequence_number for event in streamed] == list(range(len(streamed)))
+        assert (streamed[-1].type, streamed[-1].response.output_text) == (f"response.{status}", whole.output_text)
+        assert (
+            "".join(event.delta for event in streamed if event.type == "response.output_text.delta")
+            == whole.output_text
+        )
     with server.client.responses.stream(model=server.model, input="Go", text=as_json) as stream:
         jsonschema.validate(json.loads(stream.get_final_response().output_text), FLAG)
 

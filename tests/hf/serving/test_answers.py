@@ -7,9 +7,9 @@ import torch
 from transformers.cli.serving.utils import Modality
 
 from replies import prepared, preparer, reply
-from tq_hf.serving.api import gate, responses_input
-from tq_hf.serving.api.errors import Refusal
-from tq_hf.serving.sampling import Sampler, Sampling, Spread, prepare_scores
+from tq_hf.server.api import gate, responses_input
+from tq_hf.server.api.errors import Refusal
+from tq_hf.server.sampling import Sampler, Sampling, Spread, prepare_scores
 
 PORT = {"type": "object", "properties": {"port": {"type": "string"}}, "required": ["port"]}
 TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": PORT}}]
@@ -67,11 +67,11 @@ def test_other_dialects(dialect, text, body, expected):
 
 @pytest.mark.parametrize("dialect", ["hermes", "hermes tokens", "llama"])
 def test_a_strict_tool_leaves_the_model_free_except_within_a_call(dialect):
-    own, call = preparer(dialect), LLAMA_CALL if dialect == "llama" else MARKED
+    preparing, call = preparer(dialect), LLAMA_CALL if dialect == "llama" else MARKED
 
     def allows(text, **body):
-        matcher = own.matchers.of(prepared(own, tools=STRICT, **body).job.grammar)
-        return matcher.consume_tokens(own.engine.processor(text).input_ids) and matcher.is_accepting()
+        matcher = preparing.matchers.of(prepared(preparing, tools=STRICT, **body).job.grammar)
+        return matcher.consume_tokens(preparing.engine.processor(text).input_ids) and matcher.is_accepting()
 
     assert allows("No tool: {a < b}.")
     assert allows(call)
@@ -86,7 +86,7 @@ def test_a_strict_tool_leaves_the_model_free_except_within_a_call(dialect):
 
 
 def test_an_agents_history_reaches_the_template():
-    own, text = preparer(), {"type": "input_text", "text": "Go"}
+    preparing, text = preparer(), {"type": "input_text", "text": "Go"}
     history = [
         {"type": "message", "role": "developer", "content": [text, text]},
         {"role": "user", "content": "Tide?"},
@@ -98,7 +98,7 @@ def test_an_agents_history_reaches_the_template():
     tools = [{"type": "function", **TOOLS[0]["function"]}, {"type": "web_search", "external_web_access": False}]
     codex = {"store": False, "include": ["reasoning.encrypted_content"], "reasoning": {"summary": "auto"}}
     request = responses_input.chat_request({"instructions": "Be brief", "input": history, "tools": tools} | codex)
-    assert own.engine.processor.decode(own.chat(request).job.prompt) == (
+    assert preparing.engine.processor.decode(preparing.chat(request).job.prompt) == (
         f"Use <tool_call> for {json.dumps(TOOLS)}system: Be brief\n\nGo\nGo<|end|>user: Tide?<|end|>"
         f"assistant: I look.{MARKED}<|end|>tool: High<|end|>assistant: "
     )
@@ -146,7 +146,7 @@ def choices(sampling, scores, count, prompt=(0,), beside=0):
 def test_tokens_are_drawn_with_their_probabilities(spread, weights):
     scores = torch.tensor([8.0, 4, 2, 1]).log().repeat(4000, 1)
     drawn = prepare_scores([Sampler(Sampling(spread), [0], [])] * 4000, scores).argmax(1).bincount(minlength=4)
-    assert (drawn / 4000).tolist() == pytest.approx([own / sum(weights) for own in weights], abs=0.025)
+    assert (drawn / 4000).tolist() == pytest.approx([weight / sum(weights) for weight in weights], abs=0.025)
 
 
 def test_a_seed_is_one_requests_own():

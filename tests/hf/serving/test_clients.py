@@ -12,7 +12,7 @@ import torch
 
 from helpers import digit_tokenizer, llama_config, tiny_model
 from servers import running_server
-from tq_hf.serving.command import main
+from tq_hf.server.command import main
 
 PROMPT = "5 6 7 8"
 MESSAGES = [{"role": "user", "content": PROMPT}]

@@ -10,7 +10,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from replies import prepared, preparer, preparer_of
 from tq_eval.inputs.paper import SMALL_MODEL
-from tq_hf.serving.api.errors import Refusal
+from tq_hf.server.api.errors import Refusal
 
 PROPERTIES = {
     "city": {"type": "string"},

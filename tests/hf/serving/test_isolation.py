@@ -9,7 +9,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 from engines import engine, prompt
 from helpers import llama_config, tiny_model
 from tq_hf import enable
-from tq_hf.spec.model import context_length
+from tq_hf.host.config import context_length
 
 LONG_ROPE = {"original_max_position_embeddings": 200, "short_factor": [1.0] * 32, "long_factor": [*range(1, 33)]}
 
@@ -60,7 +60,9 @@ def test_a_batch_after_a_forward_that_failed_is_right():
 )
 def test_rotary_frequencies_follow_each_requests_own_length(config):
     prompts = [prompt(length, length) for length in (700, 100, 196, 300)]
-    expected = [tiny_model(config).generate(torch.tensor([own]), max_new_tokens=8)[0, -8:].tolist() for own in prompts]
+    expected = [
+        tiny_model(config).generate(torch.tensor([prompt]), max_new_tokens=8)[0, -8:].tolist() for prompt in prompts
+    ]
     with engine(tiny_model(config), {"window": 1000}, max_batch_tokens=150) as served:
         assert served.answer(*prompts, new_tokens=8) == expected
 
@@ -110,7 +112,7 @@ def test_a_layer_that_its_key_bits_cannot_hold_is_named(shares):
 
 
 def test_a_cpus_pool_takes_a_gigabyte_unless_told_otherwise(monkeypatch):
-    monkeypatch.setattr("tq_hf.serving.engine.manager._CPU_POOL_BYTES", 1 << 24)
+    monkeypatch.setattr("tq_hf.batching.manager._CPU_POOL_BYTES", 1 << 24)
     with engine(tiny_model(), num_blocks=None) as served:
         assert 1 << 23 < served.cache.cache_tensor.nbytes < 1.1 * (1 << 24)
         assert served.cache.max_single_request_tokens == 4096

@@ -9,9 +9,9 @@ from families import FAMILIES, tiny_family
 from helpers import digit_tokenizer
 from servers import running_server
 from tq_hf import enable
+from tq_hf.cache.spec import CacheSpec
 from tq_hf.identity.state import state_of
-from tq_hf.serving.server import kept
-from tq_hf.spec.cache import CacheSpec
+from tq_hf.server.worker import kept
 
 TOKENS = torch.arange(1, 801) * 7 % 127 + 1
 IN_TURN = "requests are served in turn, each with a compressed cache"

@@ -9,9 +9,9 @@ from transformers.cli.serving.model_manager import ModelLoader
 
 from helpers import llama_config, tiny_model
 from tq_eval.bench.shapes import llama_8b
-from tq_hf.serving.command import main
-from tq_hf.serving.server import launch
-from tq_hf.serving.server.placement import place
+from tq_hf.server import launch
+from tq_hf.server.command import main
+from tq_hf.server.worker.placement import place
 
 
 def placed(dtype_of_weights=torch.bfloat16, **flags):
@@ -45,7 +45,7 @@ def test_a_model_that_fits_one_device_is_not_spread(monkeypatch, free_gigabytes,
 
 
 @pytest.mark.parametrize(
-    ("own", "instructions", "gigabytes", "flags", "dtype"),
+    ("saved_dtype", "instructions", "gigabytes", "flags", "dtype"),
     [
         (torch.bfloat16, "avx2", 64, {}, torch.float32),
         (torch.bfloat16, "avx512_bf16", 64, {}, "auto"),
@@ -54,10 +54,10 @@ def test_a_model_that_fits_one_device_is_not_spread(monkeypatch, free_gigabytes,
         (torch.bfloat16, "avx2", 64, {"dtype": "bfloat16"}, torch.bfloat16),
     ],
 )
-def test_a_cpu_does_not_emulate_the_default_dtype(monkeypatch, own, instructions, gigabytes, flags, dtype):
+def test_a_cpu_does_not_emulate_the_default_dtype(monkeypatch, saved_dtype, instructions, gigabytes, flags, dtype):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {instructions: True})
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=gigabytes * 10**9))
-    assert placed(own, device="cpu", **flags).dtype == dtype
+    assert placed(saved_dtype, device="cpu", **flags).dtype == dtype
 
 
 @pytest.mark.parametrize(("flags", "attention"), [([], None), (["--attn-implementation", "eager"], "eager")])

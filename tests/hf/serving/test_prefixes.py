@@ -56,7 +56,7 @@ def test_several_return_sequences_hold_the_prompts_pages_once(model, length):
     with engine(model, {"bits": 8}, sampling) as served:
         served.manager.add_request(DOCUMENT[:length], max_new_tokens=5)
         served.step()
-        tables = list(served.cache.slabs.block_table.values())
+        tables = list(served.cache.blocks.block_table.values())
         assert tables == [tables[0]] * 3
         served.answer()
         answers = [result.generated_tokens for result in served.results.values()]
@@ -65,7 +65,7 @@ def test_several_return_sequences_hold_the_prompts_pages_once(model, length):
 
 def test_pages_stay_until_the_pool_needs_them_and_the_oldest_go_first(model):
     with engine(model, num_blocks=None, num_sectors=4) as served:
-        documents = [prompt(128 * served.cache.layout.slabs_a_sector - 32, seed) for seed in range(4)]  # a sector each
+        documents = [prompt(128 * served.cache.layout.blocks_a_sector - 32, seed) for seed in range(4)]  # a sector each
         is_known = []
         for number in (0, 1, 2, 0, 3, 0, 2, 1):
             served.answer(documents[number], new_tokens=1)
@@ -89,7 +89,7 @@ def test_random_traffic_gives_each_row_its_own_tokens_and_leaves_every_page_free
             if chance.random() < 0.05 and served.scheduler.active_requests:
                 served.manager.cancel_request(chance.choice(list(served.scheduler.active_requests)))
             served.step()
-            seen |= {"shared"} if served.cache.slabs.ledger.shared_ref_counts else set()
+            seen |= {"shared"} if served.cache.blocks.ledger.shared_ref_counts else set()
             seen |= {"preempted"} if served.scheduler.block_new_requests else set()
             for part in served.processor.inputs_and_outputs.requests_in_batch:
                 is_active = part.state.request_id in served.scheduler.active_requests
@@ -162,7 +162,9 @@ def test_a_persistent_manager_answers_as_a_new_one_after_its_model_has_changed()
     }
 
     def answer(model, **more):
-        return [own.generated_tokens for own in model.generate_batch([DOCUMENT[:600]], **options, **more).values()]
+        return [
+            result.generated_tokens for result in model.generate_batch([DOCUMENT[:600]], **options, **more).values()
+        ]
 
     with enable(model, bits=2), enable(other, bits=2):
         before = answer(model, persistent_manager=True)

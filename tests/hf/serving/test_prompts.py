@@ -17,12 +17,12 @@ from transformers.cli.serving.utils import Modality
 from replies import XML_TEMPLATE, prepared, preparer, preparer_of, reply, saying, template_with
 from servers import byte_tokenizer
 from tq_eval.inputs.paper import SMALL_MODEL
-from tq_hf.serving.api import fields
-from tq_hf.serving.api.app import build_app
-from tq_hf.serving.api.completions import TextReply
-from tq_hf.serving.api.errors import Refusal
-from tq_hf.serving.api.spelling import spelling_of
-from tq_hf.serving.jobs import Capacity
+from tq_hf.server.api import fields
+from tq_hf.server.api.app import build_app
+from tq_hf.server.api.completions import TextReply
+from tq_hf.server.api.errors import Refusal
+from tq_hf.server.api.spelling import spelling_of
+from tq_hf.server.jobs import Capacity
 
 GRANITE = "ibm-granite/granite-4.0-350m"
 TIDE = {"type": "function", "function": {"name": "tide", "description": "Tides.", "parameters": {"type": "object"}}}

@@ -15,7 +15,7 @@ from families import BASE, EXPERTS, tiny_family
 from helpers import ask, llama_config, packed_tokens, tiny_model, using
 from tq_hf import TurboQuantCache, enable
 from tq_hf.budget import free
-from tq_hf.compat import CACHE_KEYWORD
+from tq_hf.host.versions import CACHE_KEYWORD
 from tq_hf.memory import held_bytes
 from tq_kernels.allocations import Allocations
 
@@ -43,7 +43,9 @@ class Peak(LogitsProcessor):
 
     def __init__(self, monkeypatch):
         self.caches, self.most, build = [], 0, TurboQuantCache._build
-        monkeypatch.setattr(TurboQuantCache, "_build", lambda own, *args: (build(own, *args), self.caches.append(own)))
+        monkeypatch.setattr(
+            TurboQuantCache, "_build", lambda cache, *args: (build(cache, *args), self.caches.append(cache))
+        )
 
     def __call__(self, tokens, scores):
         self.most = max(self.most, self.caches[-1].nbytes)
@@ -110,7 +112,7 @@ def test_an_exact_cache_that_memory_chose_can_be_saved(tmp_path, kind):
     cache.save(tmp_path / "cache")
     with torch.no_grad():
         caches = (cache, TurboQuantCache.load(tmp_path / "cache", model))
-        assert torch.equal(*(model(prompt[:, :1], **using(own)).logits for own in caches))
+        assert torch.equal(*(model(prompt[:, :1], **using(cache)).logits for cache in caches))
 
 
 @pytest.mark.parametrize(

@@ -42,13 +42,15 @@ def plots_across(runs: list[Run], looks: Looks) -> Iterator[tuple[str, Figure]]:
     for number, model in enumerate(dict.fromkeys(run.settings["model"] for run in runs), start=1):
         by_length = {run.settings["prefill"]: by_method(run) for run in runs if run.settings["model"] == model}
         methods = [
-            method for method in dict.fromkeys(name for own in by_length.values() for name in own) if method != FULL
+            method
+            for method in dict.fromkeys(name for at_length in by_length.values() for name in at_length)
+            if method != FULL
         ]
         if len(by_length) < 2 or not methods:
             continue
         figure, (axes,) = panels_of(1, 1, 9, 4.8)
         for method in methods:
-            lengths = sorted(length for length, own in by_length.items() if method in own)
+            lengths = sorted(length for length, at_length in by_length.items() if method in at_length)
             divergences = [mean(by_length[length][method], "kl") for length in lengths]
             axes.loglog(lengths, divergences, **looks.of_method(method))
         axes.set(xlabel="tokens prefilled", ylabel=KL_AXIS, title=literal(model))

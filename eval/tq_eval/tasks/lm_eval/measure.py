@@ -112,7 +112,7 @@ def _documents_of(
     by_group: dict[str, list[int]] = {}
     for number, fields in enumerate(task.eval_docs):
         by_group.setdefault(f"{name}@{fields['max_length']}" if "max_length" in fields else name, []).append(number)
-    groups = {number: group for group, own in by_group.items() for number in own[: selection.limit]}
+    groups = {number: group for group, numbers in by_group.items() for number in numbers[: selection.limit]}
     task.set_fewshot_seed(seed)
     task.build_all_requests(
         samples=sorted(groups),
@@ -128,7 +128,10 @@ def _documents_of(
 
 
 def _metrics(document: Document, values: list[Any]) -> dict[str, float]:
-    """Those that are a number for one document, in the task's order. A log-likelihood is taken by word or by byte."""
+    """The metrics that are a number for one document, in the task's order.
+
+    A log-likelihood is taken by word or byte.
+    """
     for request, value in zip(document.requests, values, strict=True):
         request.resps, request.filtered_resps = [value], {}
     metrics = {}

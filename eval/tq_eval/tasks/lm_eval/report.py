@@ -22,7 +22,7 @@ def section(run: Run, methods: Methods, against: str) -> Section:
     table = [["Method", "Bits", "Packed", *tasks, "Average", f"Against {against}"]]
     for method, rows in methods.items():
         packed = count_of(sum(row["packed"] for row in rows), len(rows))
-        scores = [f"{mean(own, 'score'):.3f}" for own in (*grouped(rows, "task").values(), rows)]
+        scores = [f"{mean(part, 'score'):.3f}" for part in (*grouped(rows, "task").values(), rows)]
         table.append([*lead(method, rows), packed, *scores, comparison.cell(method)])
     metrics = [
         ["Task", "Documents", "Metric"],

@@ -105,7 +105,10 @@ class Asker:
         return {method: reading.size() if self.ratio else {} for method, reading in filled.readings.items()}
 
     def _continuation(self, context: str, continuation: str, methods: list[str]) -> dict[str, Response]:
-        """As in the harness, trailing spaces belong to the continuation, and the two are tokenized as one."""
+        """A context's tokens and its continuation's.
+
+        As in the harness, trailing spaces belong to the continuation, and the two are tokenized as one.
+        """
         if context:
             prefix = self._encode(context.rstrip(), self._start)
             tokens = self._encode(context + continuation, self._start)[len(prefix) :]
@@ -145,7 +148,10 @@ class Asker:
 
 
 def _greedy_loop(filled: Prefilled) -> Any:
-    """For `generate`, which gives it the rules from the task's options and the model's. The caches are filled."""
+    """A decoding loop for `generate`, which gives it the rules from the task's options and the model's.
+
+    The caches are filled.
+    """
 
     def loop(model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, **model_kwargs: Any) -> Any:
         rows, logits = dict.fromkeys(filled.readings, input_ids), filled.logits

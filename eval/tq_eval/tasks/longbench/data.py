@@ -28,7 +28,7 @@ def checked_tasks(tasks: Sequence[str] | None) -> list[str]:
 
 
 def spread(records: list[Any], limit: int | None) -> list[Any]:
-    """At most so many. The files are sorted by length, so they are taken evenly."""
+    """At most so many records. The files are sorted by length, so they are taken evenly."""
     count = min(limit or len(records), len(records))
     return [records[nth * len(records) // count] for nth in range(count)]
 

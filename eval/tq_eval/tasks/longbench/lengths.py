@@ -17,10 +17,10 @@ ASSUMPTION = (
 
 
 def lengths_of(records: Records) -> dict[str, list[int]]:
-    """By task, in tokens."""
+    """The records' lengths in tokens, by task."""
     return {
-        task: [round(len(record["prompt"]) / _LETTERS_A_TOKEN) for record in own]
-        for task, own in records.by_task.items()
+        task: [round(len(record["prompt"]) / _LETTERS_A_TOKEN) for record in listed]
+        for task, listed in records.by_task.items()
     }
 
 

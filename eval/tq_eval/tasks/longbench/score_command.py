@@ -16,7 +16,13 @@ def run(given: Namespace) -> None:
 
     scores = score_files(given.path)
     rows = [
-        [task, *("-" if value is None else f"{value:.2f}" for value in (own["overall"], *own["buckets"].values()))]
-        for task, own in scores.items()
+        [
+            task,
+            *(
+                "-" if value is None else f"{value:.2f}"
+                for value in (task_scores["overall"], *task_scores["buckets"].values())
+            ),
+        ]
+        for task, task_scores in scores.items()
     ]
     print(json.dumps(scores, indent=1) if given.json else aligned([["task", "overall", *BUCKETS], *rows]))

@@ -50,10 +50,10 @@ def passage_length(most: int) -> int:
 
 @torch.no_grad()
 def losses(model: Model, methods: list[str], passages_by_kind: dict[str, list[list[int]]]) -> dict[str, Loss]:
-    """Of our default recipe's methods, on passages of one `passage_length`."""
+    """The losses of our default recipe's methods, on passages of one `passage_length`."""
     network, bits = model.network, {}
     divergences: dict[str, dict[str, list[float]]] = {method: {} for method in methods}
-    passages = [(kind, passage) for kind, own in passages_by_kind.items() for passage in own]
+    passages = [(kind, passage) for kind, of_kind in passages_by_kind.items() for passage in of_kind]
     for kind, passage in tqdm(passages, desc="Testing", unit="passage"):
         prefix, scored = torch.tensor([passage], device=network.device).tensor_split([-PAGE], dim=1)
         log_probs = {}
@@ -89,8 +89,11 @@ def run_profile(model: Model, out: Path, text: str | None, widths: list[float]) 
     length = passage_length(min(_MOST_TOKENS, model.context))
     texts, tests = built_in_texts(), _built_in_tests(model, length)
     if text is not None:
-        own = _passages(model, text, length)
-        texts, tests = texts + list(map(model.decode, own[: len(own) // 2])), {"your text": own[len(own) // 2 :]}
+        text_passages = _passages(model, text, length)
+        texts, tests = (
+            texts + list(map(model.decode, text_passages[: len(text_passages) // 2])),
+            {"your text": text_passages[len(text_passages) // 2 :]},
+        )
     try:
         profile = Profile.measure(model.network, model.tokenizer, texts)
     except ValueError as error:
@@ -116,7 +119,7 @@ def run_profile(model: Model, out: Path, text: str | None, widths: list[float]) 
 def _losses_by_bits(
     model: Model, widths: list[float], tests: dict[str, list[list[int]]], *, profile: Path
 ) -> dict[float, tuple[Loss, Loss]]:
-    """Without the profile, and with it."""
+    """The losses at several widths, without the profile, and with it."""
     methods = {bits: (f"turboquant:{bits:g}", f"turboquant:{bits:g}:profile={str(profile)!r}") for bits in widths}
     measured = losses(model, [method for pair in methods.values() for method in pair], tests)
     return {bits: (measured[plain], measured[profiled]) for bits, (plain, profiled) in methods.items()}
@@ -156,13 +159,13 @@ def _built_in_tests(model: Model, length: int) -> dict[str, list[list[int]]]:
 
 
 def _as_text(shares: dict[int, list[float]]) -> str:
-    top = max(max(own) for own in shares.values())
+    top = max(max(head_shares) for head_shares in shares.values())
 
     def shade(share: float) -> str:
         halvings = int(math.log2(top / share)) if share else len(_SHADES)
         return 2 * _SHADES[max(0, len(_SHADES) - 1 - halvings)]
 
-    lines = [f"{layer:5} |{' '.join(map(shade, own))}|" for layer, own in shares.items()]
+    lines = [f"{layer:5} |{' '.join(map(shade, head_shares))}|" for layer, head_shares in shares.items()]
     return "\n".join([f"layer  KV heads; each step of '{_SHADES}' doubles how much a head's error matters", *lines])
 
 

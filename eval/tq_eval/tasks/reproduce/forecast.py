@@ -79,7 +79,7 @@ class Forecast:
         }
 
     def _groups(self) -> dict[int, list[Group]]:
-        """On an H100, by the length of a prompt."""
+        """The groups of methods on an H100, by the length of a prompt."""
         free, shares = _H100_BYTES - _CONTEXT_BYTES - self.sizes.weight_bytes, self._shares()
         lengths = {prompt.tokens for prompt in self.prompts}
         return {tokens: grouped_by_memory(shares, free_bytes=free, **self.sizes.needs(tokens)) for tokens in lengths}

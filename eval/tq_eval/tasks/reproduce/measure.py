@@ -57,7 +57,10 @@ class Reproduction:
         return Forecast(Sizes.of(model.config, dtype_on_a_gpu), prompts, methods, self.given.ratio)
 
     def dry_run(self) -> str:
-        """It reads the model's config at most. The paper's model is gated, so its sizes are built in."""
+        """What the run would take, from the model's config at most.
+
+        The paper's model is gated, so its sizes are built in.
+        """
         given, assumed = self.given, assumptions()
         if self.model.name == paper.MODEL:
             self.model.config = llama_8b()

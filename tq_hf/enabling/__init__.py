@@ -1,0 +1,1 @@
+"""`enable`, the hooks that it sets, and what it knows of each running `generate` call."""

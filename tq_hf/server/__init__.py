@@ -1,0 +1,1 @@
+"""`tq-serve`. Only this folder uses the private parts of `transformers serve`."""

@@ -1,0 +1,1 @@
+"""The process that loads the model and answers jobs."""

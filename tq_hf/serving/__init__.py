@@ -1,1 +1,0 @@
-"""Serving many requests at once: the batching engine, and `tq-serve`."""

@@ -1,1 +1,0 @@
-"""`transformers serve`, mended where OpenAI's clients need it. Only this folder uses that server's private parts."""
