@@ -7,7 +7,7 @@ ON_MOCK_GPU := $(IN_VENV) TRITON_INTERPRET=0 $(PYTEST) tests/mock_gpu tests/hf/c
 # Without plugins: the newer huggingface_hub registers one that the older lacks.
 ON_OLDEST := $(IN_VENV) PYTHONPATH="$(CURDIR)/$(OLDEST)" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin
 
-.PHONY: demo test test-slow test-kernels lint gpu-check has-gpu
+.PHONY: demo test test-slow test-families test-kernels lint gpu-check has-gpu
 
 demo: .venv/library
 	.venv/bin/tq-eval demo
@@ -15,11 +15,13 @@ demo: .venv/library
 test: .venv/everything $(OLDEST)
 	$(IN_VENV) $(PYTEST) -m "not slow" --ignore tests/mock_gpu
 	$(ON_MOCK_GPU) -m "not slow"
-	$(ON_OLDEST) -m "not slow" tests/hf/test_enabling.py tests/hf/test_chunks.py tests/hf/cache/test_families.py tests/hf/prefixes/test_prefix_cache.py
+	$(ON_OLDEST) -m "not slow" tests/hf/test_enabling.py tests/hf/test_chunks.py tests/hf/cache/test_families.py tests/hf/prefixes/test_prefix_cache.py tests/hf/prefixes/test_images.py
 
 test-slow: .venv/everything $(OLDEST)
 	$(IN_VENV) $(PYTEST) -m slow --ignore tests/mock_gpu
 	$(ON_MOCK_GPU) -m slow tests/hf/cache/test_generate.py::test_generate_on_the_triton_kernels
+
+test-families: .venv/everything $(OLDEST)
 	$(ON_OLDEST) tests/hf --ignore tests/hf/serving tests/eval/test_baselines.py tests/eval/test_bench.py
 	.venv/bin/python tests/sweep.py
 

@@ -137,6 +137,16 @@ def verdict(model, expected, scratch):
     return right if is_same else "WRONG once loaded"
 
 
+def latent_verdict(model, expected):
+    """Only under `enable` does a latent model attend without expanding its history."""
+    if not any(hasattr(module, "expand_kv") for module in model.modules()):
+        return ""
+    with enable(model):
+        if not is_noise(model, cache := TurboQuantCache(model.config, bits=8), expected):
+            return "; WRONG as a latent"
+    return "; latent" if "latent" in {layer.attention for layer in cache.describe().rows} else "; latent is expanded"
+
+
 def batching_verdict(model):
     """Two requests at once, against `generate` with the same cache for each."""
     prompts, seen = [((torch.arange(length) ** 2 % 97) + 3).tolist() for length in (PROMPT, 40)], []
@@ -189,7 +199,7 @@ def outcome(model_type, scratch, with_batching=False):
     except Exception as error:
         return "no tiny model runs with DynamicCache", error
     try:
-        alone = verdict(model, expected, scratch)
+        alone = verdict(model, expected, scratch) + latent_verdict(model, expected)
         return f"{alone}; {chunking_verdict(model)}; {batching_verdict(model)}" if with_batching else alone, ""
     except Exception as error:
         is_ours = "tq_hf" in Path(traceback.extract_tb(error.__traceback__)[-1].filename).parts

@@ -41,7 +41,7 @@ PARTS = {
     ),
     "packing": Part(tests=("tests/kernels", "--ignore", "tests/kernels/test_attention.py", "-k", _ON_GPU)),
     "widths": Part(tests=("tests/kernels/test_attention.py", "-k", f"{_ON_GPU} and {_SWEEPS}")),
-    "prompt": Part(timings=("prompt",)),
+    "prompt": Part(timings=("prompt", "chunk", "latent")),
     "model": Part(timings=("model",)),
     "serving": Part(timings=("serving", "prefixes", "restarts")),
     "compiled": Part(timings=("compiled",)),

@@ -24,17 +24,22 @@ class Backend(ABC):
     name: str
     is_compiled = True  # whether its operations are kernels built on this machine, which wait for nothing on the host
     why_unfused: str | None = None  # why it has no `attender` on this device
+    may_be_slower = False  # than decoding the pages, so that the self-check times both
 
     def __init__(self) -> None:
-        self.unfused_plans: set[Plan] = set()  # those whose attention kernel failed its self-check
+        self.unfused_plans: set[Plan] = set()  # those whose attention kernel failed its self-check, or was the slower
 
     def fuses(self, store: Store) -> bool:
         """Whether attention reads this store's codes, or else needs them decoded."""
         return self.why_unfused is None and store.plan not in self.unfused_plans
 
-    def most_fused_tokens(self, plan: Plan) -> int:
+    def most_fused_tokens(self) -> int:
         """The most new tokens of a row that the kernel takes. For more, decoding each page once is less work."""
         return FEWEST_FUSED_TOKENS
+
+    def tokens_to_try(self, group: int, tokens: int) -> int:
+        """How many tokens reach the same kernel as so many do, with this group of query heads."""
+        return 1
 
     def pages_to_try(self, store: Store) -> tuple[int, ...]:
         """Rows of these numbers of pages reach every loop that attention can run on this store."""

@@ -129,8 +129,9 @@ def _attender(backend: Backend, store: Store, query: Tensor, attention: Attentio
         return lambda store, query, attention, spans: query.new_empty((*query.shape[:3], store.value_dim))
     if not has_unit_stride(query):
         return lambda store, query, attention, spans: attend(backend, store, query.contiguous(), attention, spans)
+    longest = None if spans is None else spans.longest
     if not is_long(backend, store, query, spans) and self_check.fuses(
-        backend, store, query, attention, ragged=spans is not None
+        backend, store, query, attention, longest=longest
     ):
         return backend.attender(store, query, attention, spans)
     return functools.partial(attend_decoded, backend)
@@ -141,7 +142,7 @@ def is_long(backend: Backend, store: Store, query: Tensor, spans: Spans | None =
     tokens = query.shape[2] if spans is None else spans.longest
     if tokens <= FEWEST_FUSED_TOKENS:
         return False
-    most = backend.most_fused_tokens(store.plan)
+    most = backend.most_fused_tokens()
     return tokens > most and query.shape[1] * tokens > 4 * most * store.heads
 
 

@@ -4,6 +4,7 @@ It runs on first use and in the caller's own shapes, so it is also what compiles
 """
 
 import subprocess
+import time
 import warnings
 from collections.abc import Callable, Hashable
 
@@ -17,13 +18,14 @@ from .format import KEYS, PAGE, VALUES, page_count
 from .once import Once, once
 from .pool import Pool
 from .progress import reporting
-from .store import Rows, Store
+from .store import Count, Rows, Store
 from .tensors import plain_tensors
 from .torch_backend.backend import TorchBackend
 
 _WINDOW = 8
 _TOKENS = PAGE + _WINDOW + 3  # one page, and a tail
 _TOLERANCE = 0.03  # a few roundings of bfloat16; a wrong kernel is off by far more
+_TIMED_PAGES, _TIMED_ROUNDS = 64, 5
 _REFERENCE = TorchBackend()
 _failures = Once()
 
@@ -82,23 +84,31 @@ def coding_failure(backend: Backend, pool: Pool) -> str | None:
     return _failure(backend, device, plan, lambda: _try_coding(backend, pool), job="for the index")
 
 
-def fuses(backend: Backend, store: Store, query: Tensor, attention: Attention, *, ragged: bool) -> bool:
-    """Whether the back end has a fused kernel for such a call that is right. If that is news, it warns."""
+def fuses(backend: Backend, store: Store, query: Tensor, attention: Attention, *, longest: int | None = None) -> bool:
+    """Whether the back end has a fused kernel for such a call that is right. If that is news, it warns.
+
+    longest: the tokens of the longest span, in a ragged batch
+    """
+    ragged = longest is not None
     if not backend.fuses(store):
         return False
     mask_dtype = torch.bool if attention.mask is None else attention.mask.dtype
     variant = (query.dtype, mask_dtype, attention.softcap > 0, attention.sink_logits is None, ragged)
-    key = ("attending", _kind(store), store.plan.tiers, variant, backend.pages_to_try(store))
+    tokens = backend.tokens_to_try(query.shape[1] // store.heads, query.shape[2] if longest is None else longest)
+    key = ("attending", _kind(store), store.plan.tiers, variant, tokens, backend.pages_to_try(store))
 
     def trial() -> None:
         for pages in backend.pages_to_try(store):
-            _try_attending(backend, store, query, attention, pages=pages, ragged=ragged)
+            _try_attending(backend, store, query, attention, pages=pages, tokens=tokens, ragged=ragged)
+        if backend.may_be_slower:
+            _require_faster(backend, store, query)
 
     failure = _failure(backend, store.device, key, trial, job="for attention, part 2 of 2")
     if failure is not None:
         backend.unfused_plans.add(store.plan)
+        verdict = "is too slow" if failure.startswith(TimeoutError.__name__) else "fails"
         warn_once(
-            f"TurboQuantCache's fused {backend.name} attention for heads of {store.key_dim} channels fails on this "
+            f"TurboQuantCache's fused {backend.name} attention for heads of {store.key_dim} channels {verdict} on this "
             f"machine ({failure}). These layers are decoded for SDPA instead. {DECODING_COST}"
         )
     return failure is None
@@ -154,20 +164,56 @@ def _try_storing(backend: Backend, like: Store, ragged: bool) -> None:
 
 
 def _try_attending(
-    backend: Backend, like: Store, real_query: Tensor, real_attention: Attention, *, pages: int, ragged: bool
+    backend: Backend,
+    like: Store,
+    real_query: Tensor,
+    real_attention: Attention,
+    *,
+    pages: int,
+    tokens: int,
+    ragged: bool,
 ) -> None:
     length = _TOKENS + (pages - 1) * PAGE
-    store, spans, query_heads = _filled(backend, like, length, ragged), _spans(1, like, ragged), real_query.shape[1]
-    query = _noise(1, query_heads, 1, store.key_dim, like=real_query)
+    store, spans, query_heads = (
+        _filled(backend, like, length, ragged),
+        _spans(tokens, like, ragged),
+        real_query.shape[1],
+    )
+    query = _noise(1, query_heads, tokens, store.key_dim, like=real_query)
     attention = Attention(scale=store.key_dim**-0.5, softcap=real_attention.softcap, lengths=(length,))
     if real_attention.mask is not None:
         mask = torch.ones((1, 1, 1, length), dtype=real_attention.mask.dtype, device=store.device)
         mask[..., ::3] = 0
-        attention = attention._replace(mask=mask.expand(1, query_heads, 1, length))
+        attention = attention._replace(mask=mask.expand(1, query_heads, tokens, length))
     if real_attention.sink_logits is not None:
         attention = attention._replace(sink_logits=_noise(query_heads, like=store.rows.stretch))
     output = backend.attender(store, query, attention, spans)(store, query, attention, spans)
     require_close("attention", output, attend_decoded(_REFERENCE, store, query.float(), attention, spans), _TOLERANCE)
+
+
+def _require_faster(backend: Backend, like: Store, real_query: Tensor) -> None:
+    """Raise unless the kernel beats decoding, on a long row that has one page over and over."""
+    short, added = _filled(backend, like, _TOKENS, ragged=False), (_TIMED_PAGES - 1) * PAGE
+    table = short.rows.page_table.new_zeros((1, _TIMED_PAGES))
+    store = Store(short.pool, short.rows._replace(page_table=table), short.policy._replace(max_length=_TOKENS + added))
+    for column in (Count.LENGTH, Count.PACKED):
+        store.count(column).add_(added)
+    query = _noise(1, real_query.shape[1], 1, store.key_dim, like=real_query)
+    call = (store, query, Attention(scale=store.key_dim**-0.5, lengths=(_TOKENS + added,)), None)
+    attend = backend.attender(*call)
+    fused, decoded = _seconds(lambda: attend(*call)), _seconds(lambda: attend_decoded(backend, *call))
+    if fused > decoded:
+        raise TimeoutError(f"it takes {fused / decoded:.1f} times as long as decoding the pages")
+
+
+def _seconds(attend: Callable[[], Tensor]) -> float:
+    """The least of a few rounds, the first of which may compile."""
+    rounds = []
+    for _ in range(_TIMED_ROUNDS):
+        start = time.perf_counter()
+        attend().cpu()
+        rounds.append(time.perf_counter() - start)
+    return min(rounds)
 
 
 def _try_coding(backend: Backend, like: Pool) -> None:

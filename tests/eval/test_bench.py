@@ -36,6 +36,8 @@ main(["bench", "--quick", "--out", sys.argv[1]])
     for case in ("first token", "rise of the process's peak"):
         ratios = results[f"a tiny model {case}, 1 × 4,500", "ours, 4 bits"]["ratios"]
         assert set(ratios) == {"DynamicCache", "DynamicCache in chunks"}
+    assert set(results["chunk of 64 after 1,200, 21 heads of 96 on 3", "ours, 4 bits"]["ratios"]) == {"best dense"}
+    assert set(results["token at 600, 4 heads on a latent of 64", "ours, 4 bits"]["ratios"]) == {"DynamicCache"}
     if SUPPORTS_BATCHING:
         pool = results["serving: a Llama-3.1-8B layer's pool, a request of 4,096", "ours, 4 bits"]
         assert pool["ratios"]["stock engine"] > 3
@@ -57,8 +59,8 @@ def test_the_proxies_need_no_gpu(tmp_path):
     run_python("-m", "tq_eval", "bench", "--static", "--out", tmp_path)
     (path,) = tmp_path.glob("*.json")
     rows = json.loads(path.read_text())["kernels"]
-    assert [row["bits"] for row in rows] == [4, 3.5, 2.5]
-    assert all(row["tensor_core_instructions"] for row in rows)
+    assert [(row["code"], row["bits"]) for row in rows] == [("sm_90", 4), ("sm_90", 3.5), ("sm_90", 2.5), ("sm_75", 4)]
+    assert all(row["tensor_core_instructions"] for row in rows[:3])
 
 
 def test_a_contender_that_runs_out_of_memory_leaves_the_others_their_rows():

@@ -171,7 +171,7 @@ def test_soft_capping_and_sink_logits(backend, softcap, has_sinks):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_long_turn_is_decoded_in_chunks(backend):
     layer = build(backend, 32, 330, heads=2)
-    tokens = 3 * backend_named(backend).most_fused_tokens(layer.store.plan) + 4
+    tokens = 3 * backend_named(backend).most_fused_tokens() + 4
     query = torch.randn(1, 4, tokens, 32)
     assert operations.is_long(backend_named(backend), layer.store, query)
     check(backend, layer, query, torch.ones(tokens, 330, dtype=torch.bool).tril(230))

@@ -64,7 +64,7 @@ class BytesWritten(TorchDispatchMode):
 
 def test_a_long_turn_writes_under_four_bytes_a_score(monkeypatch):
     cache = filled(*torch.randn(2, 1, 8, 4096, 128, dtype=torch.bfloat16))
-    monkeypatch.setattr(cache.layers[0].backend, "most_fused_tokens", lambda plan: 32)  # as on a GPU
+    monkeypatch.setattr(cache.layers[0].backend, "most_fused_tokens", lambda: 32)  # as on a GPU
     query, keys, values = (torch.randn(1, heads, 512, 128, dtype=torch.bfloat16) for heads in (32, 8, 8))
     mask = torch.ones(512, 4608, dtype=torch.bool).tril(4096)
     with BytesWritten() as written:

@@ -38,17 +38,17 @@ def unchecked(monkeypatch):
 
 
 @pytest.mark.parametrize(("capability", "max_cache_len"), [(80, 900), (75, None)])
-@pytest.mark.filterwarnings("ignore:TurboQuantCache cannot fuse attention on cpu. the fused kernel needs")
-def test_the_readme_and_a_second_turn(mock_gpu, emulator, model, capability, max_cache_len):
+def test_the_readme_and_a_second_turn(mock_gpu, emulator, model, monkeypatch, capability, max_cache_len):
+    monkeypatch.setattr("tq_kernels.self_check._require_faster", lambda *timed: None)
     gpu = mock_gpu(capability, multiprocessors=1, execute=emulator)
     sizes = {"prompt": 200, "turn": 512, "new_tokens": 2, "max_cache_len": max_cache_len}
     actual, cache = scenarios.two_turns(model, **sizes)
-    assert cache.describe().rows[0][1:4] == ("fused" if capability >= 80 else "chunked", "triton", 640)
-    assert ("attend" in {launch.kernel.name for launch in gpu.launches}) == (capability >= 80)
+    assert cache.describe().rows[0][1:4] == ("fused", "triton", 640)
+    assert "attend" in {launch.kernel.name for launch in gpu.launches}
     assert relative_error(actual, scenarios.two_turns(model, **sizes, backend="torch")[0]) < 2e-3
 
 
-@pytest.mark.parametrize(("capability", "bits"), [(80, 4), (90, 4), (90, 2.5), (80, 3)])
+@pytest.mark.parametrize(("capability", "bits"), [(80, 4), (90, 4), (90, 2.5), (80, 3), (100, 4), (75, 4)])
 def test_every_kernel_in_llamas_shapes(mock_gpu, emulator, unchecked, monkeypatch, capability, bits):
     mock_gpu(capability, multiprocessors=2, execute=emulator)  # two programs fit each side's basis at once
     backend, real = select_backend("triton", CPU), (torch.arange(330) >= 3)[None]

@@ -1,5 +1,7 @@
 """Triton's real compiler and launcher over the mock driver. Nothing is computed, so these look at what is launched."""
 
+import warnings
+
 import pytest
 import torch
 from transformers import ContinuousBatchingConfig
@@ -178,20 +180,36 @@ def test_a_direct_launch_gives_the_driver_what_triton_would(mock_gpu, monkeypatc
     assert len(through_triton) == 1
 
 
-def test_a_t4_says_once_that_it_decodes_and_then_waits_for_nothing(mock_gpu, waits, always_fitted):
-    gpu = mock_gpu(75)
-    with pytest.warns(
-        UserWarning, match="capability 8.0, and this GPU has 7.5.*triton back end decodes.*as long"
-    ) as said:
+@pytest.mark.parametrize("is_faster", [True, False])
+def test_a_t4_takes_the_faster_way_and_then_waits_for_nothing(mock_gpu, waits, always_fitted, monkeypatch, is_faster):
+    gpu, seconds = mock_gpu(75), iter([1.0, 2.0 if is_faster else 0.5])
+
+    def timed(attend):
+        attend()
+        return next(seconds)
+
+    monkeypatch.setattr("tq_kernels.self_check._seconds", timed)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
         for _ in range(2):
             cache = TurboQuantCache(llama_config())
             feed(cache, *tokens(300))
-    assert len(said) == 1
+    assert ["2.0 times as long as decoding" in str(warning.message) for warning in said] == [True] * (not is_faster)
     names(gpu)
     with waits() as waited:
         feed(cache, *tokens(1))
-    assert (names(gpu), waited) == (["append", *["decode"] * 4], {})
-    assert cache.describe().rows[0][1:3] == ("chunked", "triton")
+    assert (names(gpu), waited) == (["append", *(["fold", "attend", "finish"] if is_faster else ["decode"] * 4)], {})
+    assert cache.describe().rows[0][1:3] == ("fused" if is_faster else "chunked", "triton")
+
+
+@pytest.mark.parametrize(("capability", "resident"), [(90, 8), (89, 5)])
+def test_a_wave_of_splits_is_what_fits_in_shared_memory(mock_gpu, capability, resident):
+    gpu, store = mock_gpu(capability, multiprocessors=4), make_store("torch", pages=64, dim=128, dtype=torch.bfloat16)
+    query = torch.zeros(1, 4, 1, 128, dtype=torch.bfloat16)
+    operations.attend(select_backend("triton", store.device), store, query, Attention(1.0))
+    attend, exact_splits = gpu.launches[-2], -(-(store.sink_slots + store.tail_slots) // 32)
+    assert attend.grid[0] - exact_splits == 4 * resident
+    assert resident * attend.kernel.shared_bytes <= 1024 * {90: 228, 89: 100}[capability]
 
 
 def test_a_driver_that_rejects_the_kernels_is_named_and_torch_takes_over(mock_gpu):
@@ -219,6 +237,13 @@ def test_the_inner_loop_is_lean_in_sm_90_code():
 
 
 @pytest.mark.slow
+def test_the_inner_loop_has_few_enough_instructions_for_a_t4():
+    from tq_eval.bench.static import count_instructions
+
+    assert 8 < count_instructions(bits=4, capability=75)["instructions_a_value"] <= 25
+
+
+@pytest.mark.slow
 def test_heads_of_512_channels_do_not_fit_a_small_gpu_and_are_decoded(mock_gpu):
     gpu, store = mock_gpu(89), make_store("torch", dim=512, head_bits=(8,), dtype=torch.bfloat16)
     backend = select_backend("triton", store.device)
@@ -228,9 +253,18 @@ def test_heads_of_512_channels_do_not_fit_a_small_gpu_and_are_decoded(mock_gpu):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", [("cuda", 70, 32), ("cuda", 75, 32), ("hip", "gfx942", 64)], ids=str)
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
-def test_all_but_attention_compiles_for_older_and_amd_gpus(mock_gpu, monkeypatch, target, dtype):
+@pytest.mark.parametrize(
+    ("target", "dtype", "bits"),
+    [
+        (("cuda", 70, 32), torch.float16, 4),
+        (("cuda", 75, 32), torch.float32, 2.5),
+        (("hip", "gfx90a", 64), torch.float32, 4),
+        (("hip", "gfx942", 64), torch.bfloat16, 2.5),
+        (("hip", "gfx1100", 32), torch.float16, 4),
+    ],
+    ids=str,
+)
+def test_every_kernel_compiles_for_older_and_amd_gpus(mock_gpu, monkeypatch, target, dtype, bits):
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -240,11 +274,12 @@ def test_all_but_attention_compiles_for_older_and_amd_gpus(mock_gpu, monkeypatch
     monkeypatch.setattr(
         backend.launcher, "launch", lambda kernel, grid, **named: compiled.append(kernel.warmup(grid=grid, **named))
     )
-    store, keys = make_store("torch", dim=128, dtype=dtype), torch.zeros(1, 1, 1, 128, dtype=dtype)
+    store, keys = make_store("torch", dim=128, head_bits=(bits,), dtype=dtype), torch.zeros(1, 1, 1, 128, dtype=dtype)
     operations.append(backend, store, keys, keys)
-    operations.attend(backend, store, keys, Attention(1.0))
+    backend.attender(store, keys, Attention(1.0), None)(store, keys, Attention(1.0), None)
+    operations.read(backend, store, 0, 0, 1)
     operations.pack(backend, store, Observed(keys))
-    assert [kernel.name for kernel in compiled] == ["append", "decode", "decode", "pack"]
+    assert [kernel.name for kernel in compiled] == ["append", "fold", "attend", "finish", "decode", "pack"]
     assert all(kernel.metadata.target.arch == target[1] and kernel.metadata.shared <= 64 * 1024 for kernel in compiled)
 
 

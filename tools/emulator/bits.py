@@ -10,6 +10,7 @@ _FLOATS = {
     "f32": (np.uint32, np.float32),
     "tf32": (np.uint32, np.float32),
     "f16": (np.uint16, np.float16),
+    "f32x2": (np.uint64, np.float32),
     "f16x2": (np.uint32, np.float16),
 }
 
@@ -30,12 +31,14 @@ def is_float(kind):
 
 
 def to_numbers(bits, kind):
-    """A pair of halves gives two numbers a thread."""
+    """A packed pair gives two numbers a thread."""
     if kind in _FLOATS:
         unsigned, floating = _FLOATS[kind]
         return bits.astype(unsigned).view(floating)
     if kind == "bf16":
         return (bits.astype(np.uint32) << 16).view(np.float32)
+    if kind in ("s16x2", "u16x2"):
+        return bits.astype(np.uint32).view(np.int16 if kind[0] == "s" else np.uint16)
     if kind[0] == "s":
         return bits.astype(f"i{width(kind) // 8}").astype(np.int64)
     return low_bits(bits, width(kind))
@@ -48,4 +51,6 @@ def to_bits(numbers, kind):
     if kind == "bf16":
         single = to_bits(numbers, "f32")
         return np.where(np.isnan(numbers), 0x7FFF, (single + 0x7FFF + (single >> 16 & 1)) >> 16).astype(np.uint64)
+    if kind in ("s16x2", "u16x2"):
+        return numbers.astype(np.uint16).view(np.uint32).astype(np.uint64)
     return low_bits(numbers.astype(np.uint64), width(kind))

@@ -1,5 +1,7 @@
 """What each instruction computes, by the PTX manual's definitions, for all of a program's threads at once."""
 
+import functools
+
 import numpy as np
 
 from .bits import is_float, low_bits, to_bits, to_numbers, width
@@ -18,8 +20,8 @@ _PLAIN = {
     "not": np.invert,
     "neg": np.negative,
     "abs": np.abs,
-    "max": np.fmax,
-    "min": np.fmin,
+    "max": lambda *operands: functools.reduce(np.fmax, operands),  # Blackwell takes three
+    "min": lambda *operands: functools.reduce(np.fmin, operands),
     "sqrt": np.sqrt,
     "ex2": np.exp2,
     "rcp": np.reciprocal,
@@ -50,6 +52,8 @@ def _divide(left, right):
 def arithmetic(program, instruction):
     kind, modifiers, sources = instruction.type, instruction.modifiers, _sources(program, instruction)
     compute = _divide if instruction.opcode == "div" else _PLAIN[instruction.opcode]
+    if modifiers[-2:-1] == ("f32",):  # of mixed precision: the addend and the result are float32
+        kind, sources[-1] = "f32", _sources(program, instruction, "f32")[-1]
     if "wide" in modifiers:
         kind = f"{kind[0]}{2 * width(kind)}"
         sources[2:] = _sources(program, instruction, kind)[2:]

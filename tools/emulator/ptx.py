@@ -4,6 +4,8 @@ import functools
 import re
 from dataclasses import dataclass
 
+from .forms import require_known
+
 _WRITES_NO_REGISTER = {"st", "stmatrix", "cp", "bra", "bar", "ret"}
 
 
@@ -47,6 +49,7 @@ def parse(ptx):
             labels[statement[:-1]] = len(instructions)
         elif statement and not statement.startswith("."):
             instructions.append(_instruction(statement, source))
+            require_known(instructions[-1])
     return Code(int(header.split()[1]), tuple(instructions), labels)
 
 

@@ -21,7 +21,7 @@ from triton.backends.nvidia.driver import CudaDriver
 from tq_kernels import selection, self_check
 from tq_kernels.once import once
 
-_SHARED_KILOBYTES = {70: 96, 75: 64, 80: 163, 90: 227}  # that a program may use; other GPUs allow 99
+_SHARED_KILOBYTES = {70: 96, 75: 64, 80: 163, 90: 227, 100: 227}  # that a program may use; other GPUs allow 99
 _INVALID_VALUE, _LAUNCH_FAILED = 1, 719  # the driver's error codes
 _device_numbers = itertools.count()  # Triton keeps each device's kernels apart
 

@@ -123,7 +123,7 @@ def _call_decoded(func: Any, args: Any, kwargs: Any) -> Any:
     return func(*args, **kwargs)
 
 
-def _are_a_pair(key: Tensor, value: Tensor) -> bool:
+def are_a_pair(key: Tensor, value: Tensor) -> bool:
     """Whether these are the untouched keys and values of one step."""
     if not isinstance(key, StandIn) or not isinstance(value, StandIn) or key.step is not value.step:
         return False
@@ -153,7 +153,7 @@ def attend(
     **beyond_sdpa: Any,
 ) -> Tensor | None:
     """SDPA over stand-ins. None for anything unusual, which real SDPA then computes or rejects."""
-    if not _are_a_pair(key, value) or isinstance(query, StandIn) or query.dim() != 4 or not query.numel():
+    if not are_a_pair(key, value) or isinstance(query, StandIn) or query.dim() != 4 or not query.numel():
         return None
     (batch, heads, tokens, dim), (query_batch, query_heads, _, query_dim) = key.sizes, query.shape
     if query_batch != batch or query_dim != dim or query_heads % heads or query.device != key.place:

@@ -19,8 +19,9 @@ from .stand_ins import Step
 
 _SLOW = (
     "TurboQuantCache is decoding each layer for attention, which is right and stays small, but is slow. "
-    "The fused kernel needs attn_implementation='sdpa' (or tq_hf.enable, for Gemma 2 and gpt-oss), a model that "
-    "hands its cached keys and values straight to attention, and under torch.compile a cache with max_cache_len."
+    "The fused kernel needs attn_implementation='sdpa' (or tq_hf.enable, for Gemma 2, gpt-oss and latent attention), a "
+    "model that hands its cached keys and values straight to attention, and under torch.compile a cache with "
+    "max_cache_len."
 )
 
 
@@ -87,7 +88,7 @@ class LayerStep(Step):
         layer.path = "fused"
         if self.length == self.new_tokens:  # a first prompt
             if not is_double:  # so that the kernel compiles now, and not in the middle of the answer
-                self_check.fuses(layer.backend, store, query, attention, ragged=False)
+                self_check.fuses(layer.backend, store, query[:, :, :1], attention)
             return call.over(*self.new)
         needs_gradients = torch.is_grad_enabled() and self._has_gradients(call)
         if is_double or call.dropout or call.is_causal or self.is_stale or needs_gradients:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from tq_kernels import self_check
 from tq_kernels.calls import Attention
+from tq_kernels.format import PAGE
 from tq_kernels.selection import backend_for_store
 from tq_kernels.store import Count, Store
 from tq_kernels.tensors import sent_to
@@ -47,8 +48,9 @@ class ServedLayers:
     def _compile_kernels(self, query_heads: int) -> None:
         """Now, before a server says that it is ready."""
         for layer, store in self.stores.items():
-            query = store.rows.exact.new_empty((1, query_heads, 1, store.key_dim))
-            self_check.fuses(self.backends[layer], store, query, Attention(scale=1.0), ragged=True)
+            for tokens in (1, PAGE):  # a step, and a prompt's chunk
+                query = store.rows.exact.new_empty((1, query_heads, tokens, store.key_dim))
+                self_check.fuses(self.backends[layer], store, query, Attention(scale=1.0), longest=tokens)
 
     def schedule(self, request: Request, blocks: list[int]) -> None:
         """Add a request to the next forward. One that is about to fork may have no tokens in it."""

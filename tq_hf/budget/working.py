@@ -81,18 +81,16 @@ def _attention_bytes(
     latent_dims = sum(vars(config).get(name) or 0 for name in ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
     total = pairs * is_masked + row_bytes(layer, shape, forward.tokens)  # a layer is copied when it grows
     if layer.kind is Kind.PACKED:
-        total += 0 if is_on_cpu and forward.new_tokens <= _most_fused_on_cpu(layer, shape) else dense
+        most_fused = select_backend(layer.backend, torch.device("cpu")).most_fused_tokens() if is_on_cpu else 0
+        total += 0 if forward.new_tokens <= most_fused else dense
         if not is_eager and not latent_dims:
             return total
-    if latent_dims:  # the history is projected for every head, and its parts are then joined
+    if latent_dims and layer.kind is Kind.PACKED and not is_eager:  # a chunk expands it for one head at a time
+        total += dense + 2 * seen * latent_dims * shape.itemsize
+    elif latent_dims:  # the history is projected for every head, and its parts are then joined
         total += 2 * seen * query_heads * latent_dims * shape.itemsize
     elif is_masked and query_heads > shape.heads:  # transformers repeats the KV heads
         total += dense * query_heads // shape.heads
     if is_eager:  # its logits, its weights in float32, and those in the model's dtype
         total += 3 * pairs * query_heads * torch.float32.itemsize
     return total + pairs * is_masked * shape.itemsize  # an additive mask
-
-
-def _most_fused_on_cpu(layer: LayerSpec, shape: LayerShape) -> int:
-    """A chunk of more tokens decodes the pages. It depends on their widths."""
-    return select_backend(layer.backend, torch.device("cpu")).most_fused_tokens(layer.plan(shape))

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from transformers import Cache, DynamicCache
 
-from ..attention import softcap
+from ..attention import latent, softcap
 from ..batching.basis import Calibration, calibrate
 from ..budget.needs import Demand
 from ..cache.cache import TurboQuantCache
 from ..cache.spec import CacheSpec
 from ..host import private
-from ..host.private import CACHE_MAKER, MASK_MAKER, MEDIA_ENCODER
+from ..host.private import CACHE_MAKER, EXPANDER, MASK_MAKER, MEDIA_ENCODER
 from ..host.versions import CACHE_KEYWORD, require_continuous_batching
 from ..identity.record import WeightsRecord
 from ..identity.state import ModelState, state_of
@@ -69,6 +69,9 @@ class Enabled:
         if caches.memory is not None:
             self._hooks.append(model.register_forward_hook(self._after_forward, with_kwargs=True, prepend=True))
         vars(model).update(ours)
+        self._expanding = [pair for pair in latent.expanders(model) if EXPANDER not in vars(pair[0])]
+        for module, expand in self._expanding:
+            setattr(module, EXPANDER, expand)
         self._is_active = True
 
     def __getstate__(self) -> dict[str, Any]:
@@ -92,6 +95,8 @@ class Enabled:
             delattr(self._model, name)
             if earlier is not None:
                 setattr(self._model, name, earlier)
+        for module, _ in self._expanding:
+            delattr(module, EXPANDER)
         if self._changed_attention:
             private.set_attention(self._model.config, self._own_attention)
         if getattr(getattr(self._model, private.KEPT_MANAGER, None), "is_compressed", False):

@@ -11,6 +11,7 @@ from transformers import GenerationMixin, PreTrainedConfig
 # What `enable` shadows on a model. Older versions lack the one that encodes images.
 CACHE_MAKER, MEDIA_ENCODER = "_prepare_cache_for_generation", "_maybe_prepare_encoder_kwargs_for_generation"
 MASK_MAKER = "create_masks_for_generate"
+EXPANDER = "expand_kv"  # on each module of latent attention
 KEPT_MANAGER = "_cached_continuous_batching_manager"
 
 

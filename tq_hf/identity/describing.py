@@ -21,7 +21,7 @@ from transformers import PreTrainedConfig
 
 from tq_kernels.torch_private import saves_its_own_state
 
-from ..host.private import CACHE_MAKER, KEPT_MANAGER, MASK_MAKER, MEDIA_ENCODER
+from ..host.private import CACHE_MAKER, EXPANDER, KEPT_MANAGER, MASK_MAKER, MEDIA_ENCODER
 from .checksums import plain_parts
 from .hooks import is_trusted, is_trusted_home
 
@@ -33,7 +33,7 @@ _UNRELATED = {
     *("name_or_path", "_name_or_path", "_commit_hash", "transformers_version", "warnings_issued", "forward"),
     *("generation_config", "_cache", "_compiled_call", "_last_compile_config", "_compiled_call_impl"),
     *("_output_capturing_hooks_installed", "_hf_hook", "_old_forward", "rope_deltas", "extra_repr"),
-    *("generate", "init_continuous_batching", CACHE_MAKER, MASK_MAKER, MEDIA_ENCODER, KEPT_MANAGER),
+    *("generate", "init_continuous_batching", CACHE_MAKER, MASK_MAKER, MEDIA_ENCODER, EXPANDER, KEPT_MANAGER),
 }
 _local_functions: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 

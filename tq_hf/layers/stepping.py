@@ -48,6 +48,7 @@ class SteppingLayer(DynamicLayer):
     is_fitted = False  # whether every row is known to be
     next_review: float = PAGE  # the length from which `review` has work
     had_gradients = False
+    has_linear_projection: bool | None = None  # from its latent to keys and values, once that has been tried
     real_tokens: Tensor | None = None  # bool [rows, length], of the forward that is running
     _fit_report: FitReport | None = None
     _latest_step: "weakref.ref[LayerStep] | None" = None

@@ -12,7 +12,7 @@ from tq_kernels.store import Policy
 from .adaptive import AdaptiveRecipe
 from .options import Options
 from .shapes import LayerShape
-from .widths import Widths, key_bits, widened_codecs
+from .widths import Widths, key_bits, widened_codecs, with_wider_rotary_channels
 
 CROP_ROOM = 64  # tokens that a sliding layer holds behind its window, so that drafts can be taken back
 SHORT_STEP = 16  # tokens that a fixed tail always has room for; a longer step borrows a longer one
@@ -75,6 +75,8 @@ class LayerSpec:
             return shape.plan
         options, dims = self.options, {"key_dim": shape.key_dim, "value_dim": shape.value_dim}
         extra_bits, has_even_keys = self.widths if self.widths is not None and options.may_widen else Widths()
+        if self.is_latent:
+            options = with_wider_rotary_channels(options, **dims)
         if extra_bits:
             codecs = widened_codecs(
                 options.recipe, options.ceilings, **dims, extra_bits=extra_bits, is_latent=self.is_latent
@@ -86,7 +88,7 @@ class LayerSpec:
 
     def is_widened(self, shape: LayerShape) -> bool:
         """Whether its keys have more bits than the options give them."""
-        asked = self.options.plan(self.index, shape.heads, shape.key_dim, shape.value_dim)
+        asked = dataclasses.replace(self, widths=None).plan(shape._replace(plan=None))
         return self.options.may_widen and key_bits(self.plan(shape)) > key_bits(asked) + 0.5
 
     def first_visible(self, length: int) -> int:

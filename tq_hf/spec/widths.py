@@ -14,6 +14,7 @@ from tq_kernels.format import KEYS, Codec, Scaling
 from tq_kernels.plan import Plan
 
 from .adaptive import AdaptiveRecipe
+from .options import Options
 from .recipe import WIDTHS, Ceilings, Recipe, token_bits
 from .tables import curved_segment
 
@@ -21,6 +22,7 @@ _MOST_HARMLESS_ERROR = 0.35  # sound layers stay below 0.3
 _WANTED_ERROR = 0.2
 _MOST_LATER_ERROR = 0.5  # that a layer bears once it has its widths, since new ones round its pages a second time
 MOST_EXTRA_BITS = 12
+_MOST_BITS_GIVEN_UP = 0.25  # by each channel of a latent
 _MOST_EVEN_SPREAD = 0.65  # of the logarithms of the channels' importances. Above it, the usual split errs less
 
 
@@ -69,6 +71,24 @@ def widened_codecs(
         return keys, values
     residual = curved_segment(key_dim, min(rest, max(WIDTHS)))._replace(scaling=Scaling.RESIDUAL)
     return dataclasses.replace(widest, segments=(*widest.segments, residual)), values
+
+
+def with_wider_rotary_channels(options: Options, *, key_dim: int, value_dim: int) -> Options:
+    """The options for a latent layer, whose values are the rotary part of every head's keys.
+
+    Those few channels alone tell positions apart, so the latent gives up a little to give them up to two more bits.
+    """
+    bits, ceilings = options.ceilings.bits, options.ceilings
+    if not options.may_widen or ceilings.value_bits is not None:
+        return options
+    more = min(2.0, 8 - bits, _MOST_BITS_GIVEN_UP * key_dim / value_dim)
+    try:
+        _, rotary = options.recipe.codecs(Ceilings(bits, bits, bits + more), key_dim, value_dim)
+        left = bits - (token_bits(rotary) - bits * value_dim) / key_dim
+        options.recipe.codecs(divided := Ceilings(bits, left, bits + more), key_dim, value_dim)
+    except ValueError:  # a small latent has nothing to give
+        return options
+    return dataclasses.replace(options, ceilings=divided)
 
 
 def key_bits(plan: Plan) -> float:

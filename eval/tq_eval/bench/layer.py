@@ -186,6 +186,36 @@ def packing(work: Workload, device: torch.device) -> Iterator[Result]:
         yield result
 
 
+def chunk(work: Workload, device: torch.device, config: Any) -> Iterator[Result]:
+    """A prompt's chunk over a long history. The dense forms get no mask, and so spare themselves a little."""
+    (past, tokens), heads = work.chunk_size, config.num_attention_heads
+    one_query, keys, values = random_tokens(config, (1, past + tokens), dtype=work.dtype, device=device)
+    query = torch.randn(1, heads, tokens, config.head_dim, dtype=work.dtype, device=device)
+    dense, causal = _best_dense_for_a_chunk(query, keys, values), Attention(config.head_dim**-0.5, causal=True)
+    timers = {DENSE: functools.partial(seconds, functools.partial(dense.attend, query))}
+    for bits in BITS:
+        cache = filled(f"turboquant:{bits}", config, one_query, keys[:, :, :past], values[:, :, :past])
+        layer: Any = cache.layers[0]
+        store = layer.begin_step(keys[:, :, past:], values[:, :, past:]).store
+        attention = causal._replace(lengths=(past + tokens,))
+        attend = functools.partial(operations.attend, layer.backend, store, query, attention)
+        held = (operations.read(layer.backend, store, side, 0, past + tokens) for side in (0, 1))
+        require_close(ours(bits), attend()[:, :, -1:], _reference(query[:, :, -1:].contiguous(), *held), _TOLERANCE)
+        timers[ours(bits)] = functools.partial(seconds, attend)
+    shape = f"{heads} heads of {config.head_dim} on {config.num_key_value_heads}"
+    results = interleaved(f"chunk of {tokens:,} after {past:,}, {shape}", timers, work.model_rounds)
+    results[DENSE].note = str(dense)
+    yield from results.values()
+
+
+def _best_dense_for_a_chunk(query: Tensor, keys: Tensor, values: Tensor) -> _Dense:
+    dtypes = {keys.dtype} if keys.is_cuda else {keys.dtype, torch.bfloat16}
+    kernel = SDPBackend.FLASH_ATTENTION if keys.dtype != torch.float16 else SDPBackend.EFFICIENT_ATTENTION
+    forms = [_Dense(keys.to(dtype), values.to(dtype), kernel, folded=True) for dtype in dtypes]
+    some = query[:, :, : max(64, query.shape[2] // 8)].contiguous()  # an emulated dtype would take minutes for all
+    return min(forms, key=lambda form: min(seconds(functools.partial(form.attend, some)) for _ in range(2)))
+
+
 def later_turn(work: Workload, device: torch.device) -> Iterator[Result]:
     """Appending and attending many tokens under a mask, through transformers' own attention function."""
     (past, tokens), config = work.turn_size, llama_8b(1)

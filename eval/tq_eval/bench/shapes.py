@@ -41,6 +41,11 @@ def narrow_llama_8b(layers: int) -> LlamaConfig:
     return config
 
 
+def untuned_layer() -> LlamaConfig:
+    """A layer with a head size and a group for which no kernel was tuned."""
+    return _llama(num_hidden_layers=1, hidden_size=21 * 96, num_attention_heads=21, num_key_value_heads=3)
+
+
 def _smollm2() -> LlamaConfig:
     return _llama(
         num_hidden_layers=30,
@@ -93,6 +98,9 @@ class Workload:
     serving_size: Size = (2, 4096)
     ungrouped_size: Size = (1, 4096)
     turn_size: tuple[int, int] = (8192, 256)  # tokens before a later turn, and in it
+    chunk_size: tuple[int, int] = (16000, 512)
+    # Tokens, channels and heads. The first two have DeepSeek-V3's latent, and the last MiniCPM3's.
+    latent_sizes: tuple[tuple[int, int, int], ...] = ((6000, 512, 16), (32000, 512, 16), (6000, 256, 40))
     document_tokens: int = 4000
     kept_prefixes: int = 10_000
     later_turns: int = 12  # enough for their questions to start everywhere in a page
@@ -122,6 +130,8 @@ def workload(device: torch.device, quick: bool) -> Workload:
             serving_size=(2, 512),
             ungrouped_size=(1, 200),
             turn_size=(400, 64),
+            chunk_size=(1200, 64),
+            latent_sizes=((600, 64, 4),),
             document_tokens=300,
             kept_prefixes=20,
             later_turns=2,
@@ -159,6 +169,15 @@ def large_workload(work: Workload, quick: bool) -> Workload:
     if quick:
         return work
     return replace(work, model_name="SmolLM3-3B", model=_smollm3(), decode_sizes=((1, 16000),), steps=8)
+
+
+def granite_workload(work: Workload, quick: bool) -> Workload:
+    """A prompt that is long for a CPU, in granite-4.0-350m's shapes."""
+    sizes = {"num_hidden_layers": 28, "hidden_size": 1024, "intermediate_size": 2048, "vocab_size": 100352}
+    model = _llama(**sizes, num_attention_heads=16, num_key_value_heads=4, tie_word_embeddings=True)
+    if quick:
+        return work
+    return replace(work, model_name="granite-4.0-350m", model=model, prompt_tokens=30_000, process_rounds=1)
 
 
 def ours(bits: float) -> str:

@@ -15,10 +15,10 @@ from tq_hf.internals import SUPPORTS_BATCHING, select_backend
 from ..report.table import aligned
 from ..running.models import default_device
 from ..running.runs import environment
-from . import generating, layer, model, prefixes, prompts, restarts, search, serving
+from . import generating, latent, layer, model, prefixes, prompts, restarts, search, serving
 from .meters import Result, bandwidth_ceiling
 from .plot import bar_chart
-from .shapes import BASELINES, Workload, large_workload, workload
+from .shapes import BASELINES, Workload, granite_workload, large_workload, llama_8b, untuned_layer, workload
 
 
 def _cases(
@@ -34,6 +34,13 @@ def _cases(
             yield measure(work, work.ungrouped_size, device, kv_heads=32)
         yield layer.packing(work, device)
         yield layer.later_turn(work, device)
+    elif part == "chunk":
+        yield from (layer.chunk(work, device, config) for config in (llama_8b(1), untuned_layer()))
+    elif part == "latent":
+        for tokens, channels, heads in work.latent_sizes:
+            yield latent.token(work, device, tokens=tokens, latent=channels, heads=heads)
+    elif part == "long":
+        yield prompts.long_prompt(granite_workload(work, quick), device)
     elif part == "search":
         yield search.single_query(work, device)
     elif part == "model":

@@ -10,9 +10,8 @@ from .attend_pages import attend_pages
 from .loops import SUM_LANES
 from .memory import Bytes, Floats, Longs, as_longs, exists, offset, reader, stack_floats
 from .runtime import Kernel, finishes_last, helper, inlined, next_task
-from .softmax import LOG2_E, LOWEST, AttendCall, Task
+from .softmax import LOG2_E, LOWEST, AttendCall, Task, mask_row, visible_range
 from .views import (
-    ABSENT,
     COUNTS,
     LENGTH,
     OVERFLOWED,
@@ -65,9 +64,7 @@ def _run_task(call: AttendCall, number: int) -> None:
     if first_query >= group * span.tokens:
         return
     length, lanes = store.counts[span.row * COUNTS + LENGTH], call.lanes
-    start, stop = max(0, length - call.lookback), length + 0
-    if call.mask.kind != ABSENT:
-        start, stop = max(start, call.mask_start), min(stop, call.mask_start + call.mask.size)
+    start, stop = visible_range(call, length + 0)
     task = Task(
         row=span.row,
         head=head,
@@ -98,10 +95,7 @@ def _run_task(call: AttendCall, number: int) -> None:
         for channel in range(store.key_dim):
             task.queries[lane * store.key_dim + channel] = query[channel] * (call.scale * LOG2_E)
         task.stops[lane] = min(stop, length - span.tokens + token + 1) if call.causal else stop
-        mask_row = (
-            span.entry * call.mask.batch_stride + query_head * call.mask.head_stride + place * call.mask.token_stride
-        )
-        task.masks[lane] = mask_row - call.mask_start * call.mask_itemsize
+        task.masks[lane] = mask_row(call, span.entry, query_head, place)
         results[lane] = (span.entry * call.query.heads + query_head) * call.batch.tokens + place
 
     if store.counts[span.row * COUNTS + OVERFLOWED]:
@@ -116,11 +110,11 @@ def _run_task(call: AttendCall, number: int) -> None:
         for channel in range(store.value_dim):
             result[2 + channel] = task.sums[lane * store.value_dim + channel]
         if call.splits == 1:
-            _merge(call, results[lane], only_part)
+            merge(call, results[lane], only_part)
 
 
 @helper
-def _merge(call: AttendCall, query: int, parts: Floats) -> None:
+def merge(call: AttendCall, query: int, parts: Floats) -> None:
     dim = call.store.value_dim
     output = offset(call.output, query * dim)
     peak, total = LOWEST, float32(0.0)
@@ -153,4 +147,4 @@ def attend(arguments: Bytes, progress: Longs, thread: int) -> None:
         if call.splits > 1 and finishes_last(progress, tasks):
             entries = 1 if exists(call.batch.table) else call.batch.spans
             for query in range(entries * call.query.heads * call.batch.tokens):
-                _merge(call, query, offset(call.partial, query * call.splits * (2 + call.store.value_dim)))
+                merge(call, query, offset(call.partial, query * call.splits * (2 + call.store.value_dim)))

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backend import Appender, Attender, Backend, Packer
+from ..backend import FEWEST_FUSED_TOKENS, Appender, Attender, Backend, Packer
 from ..calls import Attention, Observed, Part, Spans
-from ..format import KEYS, LANES, PAGE, VALUES, Codec, Segment, divide_up, page_count
-from ..plan import Plan
+from ..format import KEYS, LANES, PAGE, Codec, Segment, divide_up, page_count, round_up
 from ..pool import Pool, Strips
 from ..store import Store
 from ..tensors import largest_finite
@@ -16,14 +15,19 @@ from ..torch_backend.decode import decode
 from . import codes, float_loops, instruction_sets, integer_loops, products
 from .append import AppendCall, append
 from .attend import LONG_PAGES, attend
+from .attend_chunk import attend_chunk, scratch_floats
+from .chunk_pages import ChunkCall
 from .loops import MOST_QUERIES
-from .memory import slots_of, to_slots
+from .memory import slots_of, to_bytes, to_slots
 from .pack import PackCall, pack
 from .softmax import AttendCall
+from .tile_loops import MOST_ROWS, TILE, tile_scores, tile_sums
 from .views import batch_view, store_view, tensor_view
 
 _FEWEST_SHARED_PRODUCTS = 1 << 22  # multiply-adds; for fewer, waking the threads costs more than it saves
 _PAGES_A_SPLIT = 8  # each split folds the query anew, and fewer would not pay for that
+# Of one KV head in a task. Fewer would not pay for unpacking each page, and more would leave the processor's cache.
+_FEWEST_CHUNK_QUERIES, _MOST_CHUNK_QUERIES = 64, 1024
 _APPEND_SPANS, _APPEND_KEYS, _APPEND_VALUES = slots_of(AppendCall, "batch", "keys", "values")
 _PACK_SPANS, _PACK_QUERY, _PACK_SCRATCH = slots_of(PackCall, "batch", "query", "scratch")
 _ATTEND_SPANS, _ATTEND_QUERY, _ATTEND_SINK_LOGITS = slots_of(AttendCall, "batch", "query", "sink_logits")
@@ -35,6 +39,34 @@ def _shares(tasks: int, threads: int, *, most: int) -> int:
     return 1 if tasks >= 8 * threads else min(threads // math.gcd(threads, tasks), most)
 
 
+def _is_chunk(group: int, tokens: int) -> bool:
+    return tokens > FEWEST_FUSED_TOKENS and group * tokens >= _FEWEST_CHUNK_QUERIES
+
+
+def _chunk_task_size(queries: int, heads: int, threads: int) -> int:
+    """As many queries as the processor's cache holds, such that the tasks divide evenly among the threads."""
+    step = threads // math.gcd(threads, heads)
+    tasks = min(round_up(divide_up(queries, _MOST_CHUNK_QUERIES), step), queries // _FEWEST_CHUNK_QUERIES)
+    return round_up(divide_up(queries, tasks), TILE)
+
+
+def _chunk_call(store: Store, call: AttendCall) -> ChunkCall:
+    instructions, addresses = products.tile_instructions(store.plan), [0, 0]
+    if instructions is not None and store.table_width >= LONG_PAGES:
+        variants = (products.variant_of(loop, Segment(0, 1), 0, instructions.name) for loop in (tile_scores, tile_sums))
+        addresses = list(map(products.address_of, variants))
+    coords = round_up(max(max(codec.coords, codec.dim) for codec in store.plan.codecs), MOST_ROWS)
+    return ChunkCall(
+        attention=to_bytes(call),
+        per_word=0 if instructions is None else instructions.per_word,
+        scores_loop=addresses[0],
+        sums_loop=addresses[1],
+        coords=coords,
+        scratch_size=scratch_floats(store.key_dim, store.value_dim, coords=coords, queries=call.lanes),
+        scratch=0,
+    )
+
+
 def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
@@ -42,15 +74,12 @@ def _address(tensor: Tensor | None) -> int:
 class NumbaBackend(Backend):
     name = "numba"
 
-    def most_fused_tokens(self, plan: Plan) -> int:
-        """The integer loops do the products quicker than SDPA does, so only a turn's own, exact tokens set a limit."""
-        is_integer = all(
-            products.instructions_for(segment, side, in_bytes=False)
-            for side in (KEYS, VALUES)
-            for codec in plan.head_codecs(side)
-            for segment in codec.segments
-        )
-        return 1024 if is_integer else super().most_fused_tokens(plan)
+    def most_fused_tokens(self) -> int:
+        """A longer turn mostly attends to its own, exact tokens, which SDPA does as well."""
+        return 1024
+
+    def tokens_to_try(self, group: int, tokens: int) -> int:
+        return _FEWEST_CHUNK_QUERIES if _is_chunk(group, tokens) else 1
 
     def pages_to_try(self, store: Store) -> tuple[int, ...]:
         has_room_for_long_rows = store.table_width + store.tail_slots // PAGE >= LONG_PAGES
@@ -115,12 +144,21 @@ class NumbaBackend(Backend):
         batch, query_heads, tokens, _ = query.shape
         products_a_query = (store.table_width * PAGE + store.tail_slots) * (store.key_dim + store.value_dim)
         is_shared = batch * query_heads * tokens * products_a_query >= _FEWEST_SHARED_PRODUCTS
-        queries = query_heads // store.heads * (spans.longest if spans else tokens)
-        query_blocks = divide_up(queries, MOST_QUERIES)
-        lanes = divide_up(queries, query_blocks)
-        tasks = (len(spans.rows) if spans else batch) * store.heads * query_blocks
-        threads = torch.get_num_threads() if is_shared else 1
-        splits = _shares(tasks, threads, most=1 + store.table_width // _PAGES_A_SPLIT)
+        group, longest = query_heads // store.heads, spans.longest if spans else tokens
+        heads, threads = (
+            (len(spans.rows) if spans else batch) * store.heads,
+            torch.get_num_threads() if is_shared else 1,
+        )
+        if is_chunk := _is_chunk(group, longest):
+            lanes = _chunk_task_size(group * longest, heads, threads)
+            query_blocks, splits = divide_up(group * longest, lanes), 1
+            loops = long_loops = products.unpackers_address(store.plan)
+        else:
+            query_blocks = divide_up(group * longest, MOST_QUERIES)
+            lanes = divide_up(group * longest, query_blocks)
+            splits = _shares(heads * query_blocks, threads, most=1 + store.table_width // _PAGES_A_SPLIT)
+            loops = products.table_address(store.plan, lanes, in_bytes=False)
+            long_loops = products.table_address(store.plan, lanes, in_bytes=store.table_width >= LONG_PAGES)
         output_shape = (batch, query_heads, tokens, store.value_dim)
         partial_size = batch * query_heads * tokens * splits * (2 + store.value_dim)
         call = AttendCall(
@@ -136,8 +174,8 @@ class NumbaBackend(Backend):
             softcap=attention.softcap,
             sink_logits=0,
             limit=largest_finite(query.dtype),
-            products=products.table_address(store.plan, lanes, in_bytes=False),
-            long_products=products.table_address(store.plan, lanes, in_bytes=store.table_width >= LONG_PAGES),
+            products=loops,
+            long_products=long_loops,
             lanes=lanes,
             query_blocks=query_blocks,
             splits=splits,
@@ -145,6 +183,7 @@ class NumbaBackend(Backend):
             output=0,
         )
         prepared, new_floats, is_float32 = to_slots(call), store.rows.stretch.new_empty, query.dtype == torch.float32
+        chunk = _chunk_call(store, call) if is_chunk else None
         prepared_for_mask: tuple[Any, ...] | None = None
 
         def run(store: Store, query: Tensor, attention: Attention, spans: Spans | None) -> Tensor:
@@ -164,7 +203,13 @@ class NumbaBackend(Backend):
                 slots[_ATTEND_SPANS] = spans.table.data_ptr()
             if attention.sink_logits is not None:
                 slots[_ATTEND_SINK_LOGITS] = attention.sink_logits.data_ptr()
-            attend.run(slots, torch.get_num_threads() if is_shared else 1)
+            running = torch.get_num_threads() if is_shared else 1
+            if chunk is None:
+                attend.run(slots, running)
+            else:
+                scratch = new_floats(running * chunk.scratch_size)
+                own_fields = to_slots(chunk._replace(scratch=scratch.data_ptr()))[len(slots) :]
+                attend_chunk.run(slots + own_fields, running)
             return output if is_float32 else output.to(query.dtype)
 
         return run

@@ -136,8 +136,9 @@ ints = operation(_INTS, types.int32)(lambda builder, value: Emitter(builder).spl
 to_floats = operation(_FLOATS, _INTS)(lambda builder, lanes: builder.sitofp(lanes, vector(FLOAT)))
 to_ints = operation(_INTS, _FLOATS)(lambda builder, lanes: builder.fptosi(lanes, vector(INT32)))
 as_float_bits = operation(_FLOATS, _INTS)(lambda builder, lanes: builder.bitcast(lanes, vector(FLOAT)))
+exp2 = operation(None, None)(lambda builder, power: Emitter(builder).exp2(power))
 # Where either is NaN, these give the second.
-larger = operation(_FLOATS, _FLOATS, _FLOATS)(lambda builder, left, right: Emitter(builder).larger(left, right))
+larger = operation(None, None, None)(lambda builder, left, right: Emitter(builder).larger(left, right))
 smaller = operation(_FLOATS, _FLOATS, _FLOATS)(
     lambda builder, left, right: builder.select(builder.fcmp_ordered("<", left, right), left, right)
 )

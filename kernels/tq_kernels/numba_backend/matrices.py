@@ -7,6 +7,7 @@ from .instruction_sets import tile_columns
 from .lanes import floats, four_totals, load, loader, store
 from .memory import Floats, offset, stack_floats
 from .runtime import helper, inlined
+from .tile_loops import TILE
 
 _WIDE = tile_columns()
 
@@ -30,23 +31,24 @@ def _four_rows(matrix: Matrix, first: int) -> tuple[Floats, Floats, Floats, Floa
     )
 
 
-def _tile_adder(width: int) -> Any:
+def _tile_adder(width: int, is_transposed: bool = False) -> Any:
     load_tile = loader(width)
 
     @inlined
     def add_tiles(target: Matrix, left: Matrix, right: Matrix, first_row: int, column: int) -> int:
         """Add as many tiles as fit from this column on. Returns the column after them."""
-        a, b, c, d = _four_rows(left, first_row)
+        rows = Matrix(left.data, 1, left.columns, left.rows) if is_transposed else left
+        (a, b, c, d), step = _four_rows(rows, first_row), left.stride if is_transposed else 1
         to_a, to_b, to_c, to_d = _four_rows(target, first_row)
         while column + width <= right.columns:
             sum_a, sum_b = load_tile(to_a, column), load_tile(to_b, column)
             sum_c, sum_d = load_tile(to_c, column), load_tile(to_d, column)
             for inner in range(right.rows):
                 row = load_tile(right.data, inner * right.stride + column)
-                sum_a += row * a[inner]
-                sum_b += row * b[inner]
-                sum_c += row * c[inner]
-                sum_d += row * d[inner]
+                sum_a += row * a[inner * step]
+                sum_b += row * b[inner * step]
+                sum_c += row * c[inner * step]
+                sum_d += row * d[inner * step]
             store(to_a, column, sum_a)
             store(to_b, column, sum_b)
             store(to_c, column, sum_c)
@@ -58,6 +60,7 @@ def _tile_adder(width: int) -> Any:
 
 
 _add_wide, _add_narrow, _add_pairs = _tile_adder(_WIDE), _tile_adder(LANES), _tile_adder(2)
+_add_tile, _add_transposed_tile = (_tile_adder(min(_WIDE, TILE), is_transposed) for is_transposed in (False, True))
 
 
 @helper
@@ -67,6 +70,20 @@ def add_product(target: Matrix, left: Matrix, right: Matrix) -> None:
         column = _add_wide(target, left, right, first_row, first_row * 0)
         column = _add_narrow(target, left, right, first_row, column)
         _add_pairs(target, left, right, first_row, column)
+
+
+@helper
+def add_tile_product(target: Matrix, left: Matrix, right: Matrix) -> None:
+    """target += left @ right, for TILE columns."""
+    for first_row in range(0, left.rows, 4):
+        _add_tile(target, left, right, first_row, first_row * 0)
+
+
+@helper
+def add_transposed_product(target: Matrix, left: Matrix, right: Matrix) -> None:
+    """target += left.T @ right, for TILE columns."""
+    for first_row in range(0, left.columns, 4):
+        _add_transposed_tile(target, left, right, first_row, first_row * 0)
 
 
 @inlined

@@ -3,17 +3,17 @@
 import ctypes
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numba
 from llvmlite import ir
 from numba import types
 
-from ..format import KEYS, Segment, Trellis
+from ..format import KEYS, Scaling, Segment, Trellis
 from ..once import Once, once
 from ..plan import Plan
-from . import float_loops, instruction_sets, integer_loops
+from . import float_loops, instruction_sets, integer_loops, tile_loops
 from .instruction_sets import InstructionSet
 from .loops import Loop, Operands
 from .memory import numba_type, operation, to_bytes
@@ -28,6 +28,8 @@ _LOOPS: dict[str, Callable[[Loop], None]] = {
     "unpack": float_loops.unpack,
     "integer_scores": integer_loops.add_scores,
     "integer_weighted": integer_loops.add_weighted,
+    "tile_scores": tile_loops.tile_scores,
+    "tile_sums": tile_loops.tile_sums,
     "only_products": integer_loops.only_products,
 }
 _NAMES = {loop: name for name, loop in _LOOPS.items()}
@@ -100,17 +102,38 @@ def fastest(segment: Segment, side: int, queries: int, *, in_bytes: bool) -> Any
     return to_bytes(Product(address=address, rounding=to_bytes(rounding_of(segment, instructions))))
 
 
-def table_address(plan: Plan, queries: int, *, in_bytes: bool) -> int:
-    """The address of a Product for each of the plan's entries."""
-
+def _table_address(key: Hashable, plan: Plan, product_for: Callable[[Segment, int], Any]) -> int:
     def build() -> Any:
         records = b""
         for strip, index in itertools.product(range(len(plan.strips)), range(plan.most_segments)):
             segments = plan.codec(strip).segments
-            records += fastest(segments[min(index, len(segments) - 1)], strip % 2, queries, in_bytes=in_bytes)
+            records += product_for(segments[min(index, len(segments) - 1)], strip % 2)
         return ctypes.create_string_buffer(records)
 
-    return ctypes.addressof(_tables.built((plan, queries, in_bytes), build))
+    return ctypes.addressof(_tables.built((plan, key), build))
+
+
+def table_address(plan: Plan, queries: int, *, in_bytes: bool) -> int:
+    """The address of a Product for each of the plan's entries."""
+    return _table_address((queries, in_bytes), plan, functools.partial(fastest, queries=queries, in_bytes=in_bytes))
+
+
+def unpackers_address(plan: Plan) -> int:
+    """The address of a Product for each of the plan's entries, which writes its coords."""
+    return _table_address("unpack", plan, lambda segment, side: unrounded(variant_of(float_loops.unpack, segment, 1)))
+
+
+def tile_instructions(plan: Plan) -> InstructionSet | None:
+    """What multiplies a long row's pages with a tile of queries. None where rounding them again would show."""
+    segments = [segment for codec in plan.codecs for segment in codec.segments]
+    if any(segment.curve and segment.scaling is Scaling.RESIDUAL for segment in segments):
+        return None
+    # AVX2's products of whole bytes would saturate.
+    in_bytes = all(segment.curve and segment.level_width <= 5 for segment in segments)
+    usable = (
+        found for found in instruction_sets.available() if found.per_word == 1 or (in_bytes and found.words == 32)
+    )
+    return next(usable, None)
 
 
 @operation(types.void, types.int64, _OPERANDS)

@@ -88,17 +88,17 @@ class Emitter:
 
     def exp2(self, power: Any) -> Any:
         """2^power for power <= 0: exactly zero from -127 down, and NaN stays NaN."""
-        builder = self.builder
-        power = self.larger(constant(FLOAT, -127.0), power)
+        builder, lanes = self.builder, power.type.count
+        power = self.larger(constant(FLOAT, -127.0, lanes), power)
         # Adding 1.5 · 2^23 rounds to a whole number, and leaves the biased exponent in the low mantissa bits.
-        bias = constant(FLOAT, 1.5 * 2**23 + 127)
+        bias = constant(FLOAT, 1.5 * 2**23 + 127, lanes)
         whole = builder.fadd(power, bias, flags=_IN_ORDER)
         fraction = builder.fsub(power, builder.fsub(whole, bias, flags=_IN_ORDER), flags=_IN_ORDER)
-        series = constant(FLOAT, _EXP2_SERIES[0])
+        series = constant(FLOAT, _EXP2_SERIES[0], lanes)
         for coefficient in _EXP2_SERIES[1:]:
-            series = self.multiply_add(series, fraction, constant(FLOAT, coefficient))
-        exponent = builder.bitcast(whole, vector(INT32))
-        return builder.fmul(series, builder.bitcast(builder.shl(exponent, constant(INT32, 23)), vector(FLOAT)))
+            series = self.multiply_add(series, fraction, constant(FLOAT, coefficient, lanes))
+        exponent = builder.shl(builder.bitcast(whole, vector(INT32, lanes)), constant(INT32, 23, lanes))
+        return builder.fmul(series, builder.bitcast(exponent, power.type))
 
 
 @operation(types.float32, None, types.float32)

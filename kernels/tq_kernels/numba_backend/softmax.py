@@ -69,6 +69,22 @@ class Task(NamedTuple):
 
 
 @inlined
+def visible_range(call: AttendCall, length: int) -> tuple[int, int]:
+    """The first position that any query of a row of this length may see, and the first that none may."""
+    start = max(0, length - call.lookback)
+    if call.mask.kind == ABSENT:
+        return start, length
+    return max(start, call.mask_start), min(length, call.mask_start + call.mask.size)
+
+
+@inlined
+def mask_row(call: AttendCall, entry: int, query_head: int, token: int) -> int:
+    """The byte at which a query's mask would have position 0."""
+    row = entry * call.mask.batch_stride + query_head * call.mask.head_stride + token * call.mask.token_stride
+    return row - call.mask_start * call.mask_itemsize
+
+
+@inlined
 def restrict(call: AttendCall, task: Task, slot: int, position: int, count: int) -> None:
     """Cap and mask `count` scores from `slot` on, which belong to the positions from `position` on."""
     is_plain = call.softcap == 0 and call.mask.kind == ABSENT and task.start <= position

@@ -315,7 +315,7 @@ def attend(
     SHAPE: tl.constexpr,
     TIERS: tl.constexpr,
 ) -> None:
-    """The grid is (spans · heads · splits, strips of queries, turns).
+    """The grid is (spans · heads · splits, groups of queries, turns).
 
     scratch is [result_count, a folded query] and then [result_count, splits, a partial result].
     """

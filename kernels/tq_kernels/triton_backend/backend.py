@@ -8,15 +8,6 @@ from ..pool import Pool, Strips
 from ..store import Store
 from . import codes, steps
 from .launching import Launcher
-from .private import Gpu
-
-
-def _why_unfused(gpu: Gpu) -> str | None:
-    if gpu.platform != "cuda":
-        return f"the fused kernel is written for NVIDIA GPUs, and this one is {gpu.architecture}"
-    if (capability := int(gpu.architecture)) < 80:
-        return f"the fused kernel needs compute capability 8.0, and this GPU has {capability / 10}"
-    return None
 
 
 class TritonBackend(Backend):
@@ -26,7 +17,7 @@ class TritonBackend(Backend):
         super().__init__()
         self.launcher = Launcher(device)
         self.is_compiled = self.launcher.gpu is not None  # or else interpreted
-        self.why_unfused = None if self.launcher.gpu is None else _why_unfused(self.launcher.gpu)
+        self.may_be_slower = self.launcher.gpu is not None and not self.launcher.gpu.suits_the_kernel
 
     def appender(self, store: Store, keys: Tensor, values: Tensor, spans: Spans | None) -> Appender:
         return steps.appender(self.launcher, store, keys, values, spans)

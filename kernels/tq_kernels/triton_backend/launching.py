@@ -26,6 +26,7 @@ class Launcher:
         self.multiprocessors = 1 if self.gpu is None else self.gpu.multiprocessors
         # By the kinds of a RepeatedLaunch's fixed arguments, and then of the others. They outlive any one store.
         self.variants: dict[tuple[Any, ...], dict[tuple[Any, ...], _Start]] = {}
+        self.shared_bytes: dict[Any, int] = {}  # of the attention kernels that have run, by their shape and tiers
 
     def on_its_device(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if self.device_index is None else torch.cuda.device(self.device_index)
@@ -34,6 +35,8 @@ class Launcher:
         """Through Triton. Returns a quicker way to start the compiled kernel that suits these arguments, if any."""
         with self.on_its_device():
             compiled = kernel[grid](**arguments, enable_fp_fusion=True)  # off by default from Triton 3.9
+            if self.gpu is not None and "TIERS" in arguments:
+                self.shared_bytes[arguments["SHAPE"], arguments["TIERS"]] = private.shared_bytes_of(compiled)
             # For AMD, Triton also compiles apart by the size of each tensor's storage, which `_lowered` does not see.
             return private.direct_launcher(compiled) if self.gpu is not None and self.gpu.platform == "cuda" else None
 

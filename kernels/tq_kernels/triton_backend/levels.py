@@ -2,11 +2,23 @@
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_hip
 
 from .assembly import plain_assembly, trellis_assembly
 from .tiles import GROUPS, LANES
 
-INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+_INTERPRETED = bool(triton.knobs.runtime.interpret)
+
+
+@triton.constexpr_function
+def _has_ptx() -> bool:
+    return not (_INTERPRETED or is_hip())
+
+
+@triton.jit
+def _on_curve(numbers: tl.tensor, WIDTH: tl.constexpr, CURVE: tl.constexpr) -> tl.tensor:
+    steps = (numbers.to(tl.float32) - ((1 << WIDTH) - 1) / 2) * (1 / (1 << CURVE))
+    return (steps * tl.abs(steps) + steps).to(tl.float16)
 
 
 @triton.jit
@@ -33,20 +45,23 @@ def load_words(strip_ptr: tl.tensor, TILE: tl.constexpr, TOKENS_FIRST: tl.conste
 @triton.jit
 def _plain_levels(words: tl.tuple, levels_ptr: tl.tensor, TILE: tl.constexpr, CODE: tl.constexpr) -> tl.tensor:
     low, high = words[CODE * TILE.width // 16], words[(CODE * TILE.width + TILE.width - 1) // 16]
-    if TILE.curve > 0 and not INTERPRETED:
+    if TILE.curve > 0 and _has_ptx():
         text: tl.constexpr = plain_assembly(TILE.width, TILE.curve, CODE)
         levels = tl.inline_asm_elementwise(text, "=r,r,r", [low, high], tl.float16, is_pure=True, pack=2)
     else:
         stream = (low.to(tl.int32) & 0xFFFF) | (high.to(tl.int32) << 16)
         codes = (stream >> (CODE * TILE.width % 16)) & ((1 << TILE.width) - 1)
-        levels = tl.load(levels_ptr + TILE.level + codes).to(tl.float16)
+        if TILE.curve > 0:
+            levels = _on_curve(codes, TILE.width, TILE.curve)
+        else:
+            levels = tl.load(levels_ptr + TILE.level + codes).to(tl.float16)
     return levels
 
 
 @triton.jit
-def _trellis_levels(words: tl.tuple, levels_ptr: tl.tensor, TILE: tl.constexpr, CODE: tl.constexpr) -> tl.tensor:
+def _trellis_levels(words: tl.tuple, TILE: tl.constexpr, CODE: tl.constexpr) -> tl.tensor:
     path, before, before_that = words[TILE.width - 1], words[TILE.width], words[TILE.width + 1]
-    if not INTERPRETED:
+    if _has_ptx():
         text: tl.constexpr = trellis_assembly(TILE.width, TILE.curve, CODE)
         inputs = [path, before, before_that, words[0], words[1], words[2]]  # planes that it lacks go unread
         levels = tl.inline_asm_elementwise(text, "=r,r,r,r,r,r,r", inputs, tl.float16, is_pure=True, pack=2)
@@ -56,15 +71,11 @@ def _trellis_levels(words: tl.tuple, levels_ptr: tl.tensor, TILE: tl.constexpr, 
         numbers = 2 * (((path ^ one_back ^ three_back) >> CODE) & 1) + ((before >> CODE) & 1)
         for plane in tl.static_range(tl.constexpr(TILE.width - 1)):
             numbers += ((words[plane] >> CODE) & 1) << (plane + 2)
-        levels = tl.load(levels_ptr + TILE.level + numbers).to(tl.float16)
+        levels = _on_curve(numbers, TILE.width + 1, TILE.curve)
     return levels
 
 
 @triton.jit
 def levels_of(words: tl.tuple, levels_ptr: tl.tensor, TILE: tl.constexpr, CODE: tl.constexpr) -> tl.tensor:
     """Every step is elementwise, so Triton loads the words straight into the operand's registers."""
-    if TILE.trellis:
-        levels = _trellis_levels(words, levels_ptr, TILE, CODE)
-    else:
-        levels = _plain_levels(words, levels_ptr, TILE, CODE)
-    return levels
+    return _trellis_levels(words, TILE, CODE) if TILE.trellis else _plain_levels(words, levels_ptr, TILE, CODE)

@@ -16,7 +16,8 @@ from . import private
 from .backend import TritonBackend
 from .launching import Grid, Launcher
 
-_H100 = private.Gpu("cuda", architecture=90, multiprocessors=132)
+H100 = private.Gpu("cuda", architecture=90, multiprocessors=132, shared_bytes=227 << 10)
+T4 = private.Gpu("cuda", architecture=75, multiprocessors=40, shared_bytes=64 << 10)
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,9 @@ class _Compiler(Launcher):
         self.cubins[compiled.name] = compiled.asm["cubin"]
 
 
-def attention_on_an_h100(store: Store, query: Tensor) -> MachineCode:
-    """Afterwards, this process can launch no Triton kernel."""
-    private.pretend_to_have(_H100)
+def attention_on(gpu: private.Gpu, store: Store, query: Tensor) -> MachineCode:
+    """The attention kernel's code for this NVIDIA GPU. Afterwards, this process can launch no Triton kernel."""
+    private.pretend_to_have(gpu)
     backend, compiler, attention = TritonBackend(store.device), _Compiler(), Attention(scale=1.0)
     backend.launcher = compiler
     backend.attender(store, query, attention, None)(store, query, attention, None)

@@ -19,12 +19,22 @@ class Gpu(NamedTuple):
     platform: str  # "cuda" or "hip"
     architecture: int | str  # 90 for compute capability 9.0, or "gfx942"
     multiprocessors: int
+    shared_bytes: int  # the most that one program can have
+
+    @property
+    def suits_the_kernel(self) -> bool:
+        """Whether attention gets NVIDIA's tensor cores, for which it is tuned."""
+        return self.platform == "cuda" and int(self.architecture) >= 80
 
 
 def current_gpu() -> Gpu:
     active = _driver.active
     target, properties = active.get_current_target(), active.utils.get_device_properties(active.get_current_device())
-    return Gpu(target.backend, target.arch, properties["multiprocessor_count"])
+    return Gpu(target.backend, target.arch, properties["multiprocessor_count"], properties["max_shared_mem"])
+
+
+def shared_bytes_of(compiled: Any) -> int:
+    return int(compiled.metadata.shared)
 
 
 def direct_launcher(compiled: Any) -> Callable[[tuple[int, int, int], list[Any]], None]:
@@ -44,11 +54,12 @@ def direct_launcher(compiled: Any) -> Callable[[tuple[int, int, int], list[Any]]
 def pretend_to_have(gpu: Gpu) -> None:
     """From now on Triton compiles for this NVIDIA GPU, and can launch nothing."""
     target = private_part("triton.backends.compiler:GPUTarget")(gpu.platform, gpu.architecture, 32)
+    properties = {"multiprocessor_count": gpu.multiprocessors, "max_shared_mem": gpu.shared_bytes}
     driver = SimpleNamespace(
         get_current_target=lambda: target,
         get_current_device=lambda: gpu,
         get_current_stream=lambda device: 0,
-        utils=SimpleNamespace(get_device_properties=lambda device: {"multiprocessor_count": gpu.multiprocessors}),
+        utils=SimpleNamespace(get_device_properties=lambda device: properties),
     )
     _driver.set_active(driver)
 

@@ -6,6 +6,7 @@ little. Dots with codes are fp16, with queries and value scales divided by their
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_hip
 
 from .levels import levels_of, load_words
 from .scales import as_bytes, from_bfloat16_bits, widened
@@ -16,6 +17,11 @@ QUERIES = tl.constexpr(8)
 TINY = tl.constexpr(1e-30)
 _PLAIN_AT_ONCE = tl.constexpr(1024)  # values: each pass waits for memory once, and more would spill registers
 _HEADROOM = tl.constexpr(2.0**14)  # lifts weights to the top of fp16's range, so that small ones keep their bits
+
+
+@triton.constexpr_function
+def _precision(suits_tf32: bool) -> str:
+    return "ieee" if is_hip() else "tf32" if suits_tf32 else "tf32x3"
 
 
 @triton.jit
@@ -31,7 +37,7 @@ def dot_queries(query_ptrs: tl.tensor, vector_ptrs: tl.tensor, exists: tl.tensor
         vectors = tl.load(vector_ptrs[:, None] + channel[None, :], exists[:, None] & (channel < DIM)[None, :], 0.0)
         queries = tl.load(query_ptrs[None, :] + channel[:, None], (channel < DIM)[:, None], 0.0)
         is_exact: tl.constexpr = is_half(vector_ptrs.dtype) and is_half(query_ptrs.dtype)
-        precision: tl.constexpr = "tf32" if is_exact else "tf32x3"  # tf32 holds any 16-bit float
+        precision: tl.constexpr = _precision(is_exact)  # tf32 holds any 16-bit float
         scores = tl.dot(vectors.to(tl.float32), queries.to(tl.float32), scores, input_precision=precision)
     return scores
 
@@ -50,7 +56,7 @@ def store_weighted(
 
     FOR_HALVES: the vectors and the final output have 16 bits, so weights rounded to tf32 are exact enough.
     """
-    precision: tl.constexpr = "tf32" if FOR_HALVES else "tf32x3"
+    precision: tl.constexpr = _precision(FOR_HALVES)
     if FOR_HALVES:  # tensor cores would truncate
         weights = ((weights.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
     for first in tl.range(0, DIM, 16, num_stages=1):  # wider steps spill registers in Triton 3.6 and 3.9

@@ -1,5 +1,6 @@
 """The grids and arguments of a store's kernels."""
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from .tiles import tiers_of
 from .views import store_arguments
 
 _WARPS_A_MULTIPROCESSOR = 8  # what fits at the attention kernel's register use
+_RESERVED_BYTES = 1024  # of shared memory, for each program
 _PACKERS_A_MULTIPROCESSOR = 2
 _MOST_UNSHARED_SPLITS = 64  # one program of `finish` merges so many in two passes
 
@@ -40,9 +42,17 @@ def _strides(tensor: Tensor) -> Strides:
     )
 
 
-def _page_splits(launcher: Launcher, pages: int, programs: int) -> int:
+def _resident_programs(launcher: Launcher, kernel: Hashable) -> int:
+    """How many programs of this attention kernel the GPU runs at once. The self-check has shown what each takes."""
+    each = _WARPS_A_MULTIPROCESSOR
+    if launcher.gpu is not None and kernel in launcher.shared_bytes:
+        fitting = (launcher.gpu.shared_bytes + _RESERVED_BYTES) // (launcher.shared_bytes[kernel] + _RESERVED_BYTES)
+        each = max(1, min(each, fitting))
+    return launcher.multiprocessors * each
+
+
+def _page_splits(resident: int, pages: int, programs: int) -> int:
     """Whole waves of programs, as few as the longest split allows."""
-    resident = launcher.multiprocessors * _WARPS_A_MULTIPROCESSOR
     fewest = divide_up(pages, attend.SPLIT_PAGES.value)
     waves = divide_up(programs * fewest, resident)
     return max(1, min(pages, waves * resident // programs))
@@ -157,13 +167,14 @@ class AttentionLaunches:
         shape, tiers = own_store.given["SHAPE"], tiers_of(store.plan)
         group, longest = query_heads // store.heads, spans.longest if spans else tokens
         heads, query_blocks = _span_count(store, spans) * store.heads, divide_up(group * longest, QUERIES.value)
-        page_splits = _page_splits(launcher, most_pages(store, attention, spans), heads * query_blocks)
+        resident = _resident_programs(launcher, (shape, tiers))
+        page_splits = _page_splits(resident, most_pages(store, attention, spans), heads * query_blocks)
         splits = page_splits + divide_up(store.sink_slots + store.tail_slots, attend.EXACT_SLOTS.value)
         result_count = batch * query_heads * tokens
         self.scratch_size = result_count * (shape.folded_size + splits * shape.partial_size)
         self.output_shape = (batch, query_heads, tokens, store.value_dim)
-        resident = launcher.multiprocessors * _WARPS_A_MULTIPROCESSOR
-        fold_shares = min(divide_up(resident, result_count), divide_up(shape.folded_size, fold.COORDS.value))
+        warps = launcher.multiprocessors * _WARPS_A_MULTIPROCESSOR
+        fold_shares = min(divide_up(warps, result_count), divide_up(shape.folded_size, fold.COORDS.value))
         finish_shares = divide_up(2 * store.value_dim, finish.COLUMNS.value) if splits > _MOST_UNSHARED_SPLITS else 1
         self.fold_grid = (heads * group, longest, fold_shares)
         self.attend_grid = (heads * splits, query_blocks, 1)
@@ -185,12 +196,14 @@ class AttentionLaunches:
             CAPPED=attention.softcap > 0,
             TIERS=tiers,
         )
-        stages = 2 if tiers.are_curved else 1  # prefetched look-ups would fill shared memory
+        options = {"num_stages": 2 if tiers.are_curved else 1}  # prefetched look-ups would fill shared memory
+        if (gpu := launcher.gpu) is not None and not gpu.suits_the_kernel:  # it has no asynchronous copies
+            options = {"num_stages": 1} | ({"maxnreg": 255} if gpu.platform == "cuda" else {})
         self.fold = RepeatedLaunch(
             launcher, fold.fold, own_store, sizes, strides, Arguments(shares=fold_shares), num_warps=1, num_stages=1
         )
         self.attend = RepeatedLaunch(
-            launcher, attend.attend, own_store, sizes, strides, partials, step_arguments, num_warps=1, num_stages=stages
+            launcher, attend.attend, own_store, sizes, strides, partials, step_arguments, num_warps=1, **options
         )
         limit = Arguments(limit=largest_finite(query.dtype), shares=finish_shares)
         self.finish = RepeatedLaunch(launcher, finish.finish, own_store, sizes, partials, limit, num_stages=1)
