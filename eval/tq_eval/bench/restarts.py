@@ -22,7 +22,7 @@ Asker = Callable[[list[int]], Any]  # it returns with a prompt's first token
 
 @contextlib.contextmanager
 def _generating(network: Any, tokens: int, **options: Any) -> Iterator[Asker]:
-    with enable(network, prefix_cache="1GB", **options):
+    with enable(network, prefix_cache=10**9, **options):
         yield lambda prompt: network.generate(torch.tensor([prompt], device=network.device), max_new_tokens=1)
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+import statistics
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import numba
 from llvmlite import ir
 from numba import types
 
-from ..format import KEYS, Scaling, Segment, Trellis
+from ..format import KEYS, Codec, Scaling, Segment, Trellis
 from ..once import Once, once
 from ..plan import Plan
 from . import float_loops, instruction_sets, integer_loops, tile_loops
@@ -123,13 +124,19 @@ def unpackers_address(plan: Plan) -> int:
     return _table_address("unpack", plan, lambda segment, side: unrounded(variant_of(float_loops.unpack, segment, 1)))
 
 
+def _bears_bytes(codec: Codec) -> bool:
+    """Whether its own error is far above that of rounding its coords to bytes."""
+    widths = [segment.level_width for segment in codec.segments]
+    mean = statistics.fmean(widths, [segment.channels for segment in codec.segments])
+    return all(segment.curve for segment in codec.segments) and (max(widths) <= 5 or mean <= 4.5)
+
+
 def tile_instructions(plan: Plan) -> InstructionSet | None:
     """What multiplies a long row's pages with a tile of queries. None where rounding them again would show."""
     segments = [segment for codec in plan.codecs for segment in codec.segments]
     if any(segment.curve and segment.scaling is Scaling.RESIDUAL for segment in segments):
         return None
-    # AVX2's products of whole bytes would saturate.
-    in_bytes = all(segment.curve and segment.level_width <= 5 for segment in segments)
+    in_bytes = all(map(_bears_bytes, plan.codecs))  # but not with AVX2, whose products of whole bytes would saturate
     usable = (
         found for found in instruction_sets.available() if found.per_word == 1 or (in_bytes and found.words == 32)
     )

@@ -39,13 +39,18 @@ def size_of(folder):
 def test_files_from_before_the_clock_was_set_back_do_not_crowd_out_new_ones(tmp_path, monkeypatch):
     model, now = tiny_model(), time.time_ns
     prompts = [(PROMPT + shift) % 127 + 1 for shift in range(5)]
+
+    def read(prompt, **room):
+        with enable(model, prefix_folder=tmp_path, **room):
+            return ask(model, prompt)[0]
+
     with monkeypatch.context() as patch:
         patch.setattr(time, "time_ns", lambda: now() + 10**16)
-        reads(model, tmp_path, prompts[0])
+        read(prompts[0])
         room = {"prefix_folder_size": int(3.5 * size_of(tmp_path))}
         for prompt in prompts[1:3]:
-            reads(model, tmp_path, prompt, **room)
-    assert [reads(model, tmp_path, prompt, **room) for prompt in prompts[3:] * 2] == [720, 720, 1, 1]
+            read(prompt, **room)
+    assert [read(prompt, **room) for prompt in prompts[3:] * 2] == [720, 720, 1, 1]
 
 
 def test_only_the_same_model_options_and_scope_find_a_prefix(tmp_path):
