@@ -14,10 +14,11 @@ from .shapes import CHUNKED, DYNAMIC, Workload, label, ours
 _WAYS = {DYNAMIC: STOCK, CHUNKED: STOCK_IN_CHUNKS, ours(4): Way(options={"bits": 4})}
 
 
-def long_prompt(work: Workload, device: torch.device) -> Iterator[Result]:
+def long_prompt(work: Workload, device: torch.device, *, with_stock_chunks: bool = True) -> Iterator[Result]:
+    ways = {name: way for name, way in _WAYS.items() if with_stock_chunks or name != CHUNKED}
     costs: dict[str, list[tuple[float, Peak]]] = defaultdict(list)
     for _ in range(work.process_rounds):
-        for name, way in _WAYS.items():
+        for name, way in ways.items():
             costs[name].append(in_new_process(_cost, work, device, way))
     size = label((1, work.prompt_tokens))
     for name, rounds in costs.items():

@@ -40,7 +40,7 @@ def _cases(
         for tokens, channels, heads in work.latent_sizes:
             yield latent.token(work, device, tokens=tokens, latent=channels, heads=heads)
     elif part == "long":
-        yield prompts.long_prompt(granite_workload(work, quick), device)
+        yield prompts.long_prompt(granite_workload(work, quick), device, with_stock_chunks=False)
     elif part == "search":
         yield search.single_query(work, device)
     elif part == "model":
