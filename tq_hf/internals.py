@@ -21,7 +21,6 @@ from .files.replacing import replacing
 from .host.config import context_length, stable_rotary_length
 from .host.running import prefill_progress, read_zeros
 from .host.versions import CACHE_KEYWORD, SUPPORTS_BATCHING, cropped_length
-from .identity.checkpoints import file_digest, folder_digest
 from .memory import held_bytes, tensors
 from .prefill.chunks import automatic_chunk
 from .prefixes.disk import Folder

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import json
 import pickle
 from collections.abc import Iterator
@@ -17,7 +16,6 @@ from ..host.private import commit_of
 from .samples import Samples, Weight, samples_of
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in the order in which transformers prefers them
-_MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model", ".py")
 _UNREADABLE = (OSError, ValueError, KeyError, RuntimeError, SafetensorError, pickle.UnpicklingError)
 
 
@@ -71,20 +69,3 @@ def _weights_in(path: Path, open_files: contextlib.ExitStack) -> Iterator[Weight
     else:
         for name, tensor in torch.load(path, map_location="cpu", mmap=True, weights_only=True).items():
             yield Weight(name, tensor.shape, tensor)
-
-
-def folder_digest(folder: Path) -> str:
-    """A digest of a model's weights, config, tokenizer and code, wherever the folder lies."""
-    files = sorted(file for file in folder.iterdir() if file.suffix in _MODEL_FILES and file.is_file())
-    return hashlib.sha256(json.dumps([(file.name, file_digest(file)) for file in files]).encode()).hexdigest()[:16]
-
-
-def file_digest(path: Path) -> str:
-    """A digest of all of a small file. Of a large one, it covers the size and 16 KiB in every MiB."""
-    size = path.stat().st_size
-    sampled = hashlib.sha256(str(size).encode())
-    with path.open("rb") as file:
-        for start in range(0, size, 1 << 20):
-            file.seek(start)
-            sampled.update(file.read(1 << (14 if size > 1 << 26 else 20)))
-    return sampled.hexdigest()[:16]

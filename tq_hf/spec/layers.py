@@ -75,13 +75,13 @@ class LayerSpec:
             return shape.plan
         options, dims = self.options, {"key_dim": shape.key_dim, "value_dim": shape.value_dim}
         extra_bits, has_even_keys = self.widths if self.widths is not None and options.may_widen else Widths()
-        if self.is_latent:
-            options = with_wider_rotary_channels(options, **dims)
         if extra_bits:
             codecs = widened_codecs(
                 options.recipe, options.ceilings, **dims, extra_bits=extra_bits, is_latent=self.is_latent
             )
             return plan_of(codecs * shape.heads)
+        if self.is_latent:
+            options = with_wider_rotary_channels(options, **dims)
         if has_even_keys and isinstance(options.recipe, AdaptiveRecipe):
             options = dataclasses.replace(options, recipe=options.recipe.for_even_keys())
         return options.plan(self.index, shape.heads, **dims)

@@ -57,12 +57,12 @@ def widened_codecs(
 ) -> tuple[Codec, Codec]:
     """Past the widest code, keys get a second one, for what the first has missed.
 
-    is_latent: whether the values are the rotary part of the keys, and so need as many bits
+    is_latent: whether the values are the rotary part of the keys, and so need at least as many more bits
     """
     keys, values = recipe.codecs(ceilings, key_dim, value_dim)
     key_ceiling = token_bits(keys) / key_dim + extra_bits
     # The sharper attention is, the less the values' errors average out.
-    value_extra = extra_bits if is_latent else 1 if extra_bits < 5 else 2
+    value_extra = max(3, extra_bits) if is_latent else 1 if extra_bits < 5 else 2
     value_ceiling = ceilings.value_bits or token_bits(values) / value_dim + value_extra
     keys, values = recipe.codecs(Ceilings(ceilings.bits, key_ceiling, value_ceiling), key_dim, value_dim)
     widest = _one_width(key_dim, max(WIDTHS))

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 from transformers import Cache, DynamicCache
 
 from tq_hf import TurboQuantCache
-from tq_hf.internals import file_digest
 
 from ..baselines import BaselineCache, KIVICache, PolarQuantCache, PyramidKVCache, SnapKVCache
 from ..baselines.authors import AuthorsCache
 from ..baselines.deployed import BlockCache, FP8Cache
 from ..baselines.eviction import StreamingCache
 from ..baselines.quanto import quanto_cache
+from ..inputs.digests import file_digest
 from ..inputs.errors import UserError, first_line
 
 FULL = "full"

@@ -16,8 +16,9 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Cache
 from transformers.utils import CONFIG_NAME, cached_file
 
-from tq_hf.internals import CACHE_KEYWORD, folder_digest, reporting
+from tq_hf.internals import CACHE_KEYWORD, reporting
 
+from ..inputs.digests import folder_digest
 from ..inputs.errors import UserError, first_line
 
 OPEN_THOUGHT, CLOSE_THOUGHT = "<think>", "</think>"

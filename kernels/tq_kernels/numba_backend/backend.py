@@ -51,8 +51,9 @@ def _chunk_task_size(queries: int, heads: int, threads: int) -> int:
 
 
 def _chunk_call(store: Store, call: AttendCall) -> ChunkCall:
-    instructions, addresses = products.tile_instructions(store.plan), [0, 0]
-    if instructions is not None and store.table_width >= LONG_PAGES:
+    instructions = products.tile_instructions(store.plan) if store.table_width >= LONG_PAGES else None
+    addresses = [0, 0]
+    if instructions is not None:
         variants = (products.variant_of(loop, Segment(0, 1), 0, instructions.name) for loop in (tile_scores, tile_sums))
         addresses = list(map(products.address_of, variants))
     coords = round_up(max(max(codec.coords, codec.dim) for codec in store.plan.codecs), MOST_ROWS)

@@ -1,13 +1,17 @@
 """tq-serve on models that are not like Llama."""
 
+import base64
+import io
 from unittest import mock
 
 import pytest
 import torch
+from PIL import Image
+from transformers import CLIPImageProcessor, LlavaConfig, LlavaForConditionalGeneration, LlavaProcessor
 
-from families import FAMILIES, tiny_family
+from families import BASE, FAMILIES, tiny_family
 from helpers import digit_tokenizer
-from servers import running_server
+from servers import byte_tokenizer, running_server
 from tq_hf import enable
 from tq_hf.cache.spec import CacheSpec
 from tq_hf.identity.state import state_of
@@ -56,6 +60,39 @@ def test_a_client_gets_the_compressed_models_answer(family, said, tmp_path):
     assert said in log
     assert "One row of 1,024 tokens takes" in log
     assert "Traceback" not in log
+
+
+def saved_llava(folder):
+    """Each image takes 256 tokens."""
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    template = "{% for part in messages[0].content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}"
+    images = CLIPImageProcessor(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32})
+    LlavaProcessor(images, tokenizer, 2, "default", template, num_additional_image_tokens=1).save_pretrained(folder)
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = LlavaConfig(
+        text_config=BASE | {"model_type": "llama", "vocab_size": len(tokenizer)},
+        vision_config=vision | {"model_type": "clip_vision_model", "image_size": 32, "patch_size": 2},
+        vision_feature_layer=-1,
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+    )
+    LlavaForConditionalGeneration(config).save_pretrained(folder)
+    return str(folder)
+
+
+def test_a_second_question_reuses_an_image_and_another_image_is_read(tmp_path):
+    with running_server([], saved_llava(tmp_path / "model"), tmp_path) as server:
+
+        def cached_tokens(colour, question):
+            picture = io.BytesIO()
+            Image.new("RGB", (32, 32), colour).save(picture, "PNG")
+            image = {"url": f"data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}"}
+            content = [{"type": "image_url", "image_url": image}, {"type": "text", "text": question * 30}]
+            return server.ask(content, 2).usage.prompt_tokens_details.cached_tokens
+
+        assert cached_tokens("red", "What is it? ") == 0
+        assert cached_tokens("red", "Is it old? ") >= 256
+        assert cached_tokens("blue", "What is it? ") == 0
 
 
 @pytest.mark.slow

@@ -159,13 +159,13 @@ def _built_in_tests(model: Model, length: int) -> dict[str, list[list[int]]]:
 
 
 def _as_text(shares: dict[int, list[float]]) -> str:
-    top = max(max(head_shares) for head_shares in shares.values())
+    top = max(map(max, shares.values()))
 
     def shade(share: float) -> str:
         halvings = int(math.log2(top / share)) if share else len(_SHADES)
         return 2 * _SHADES[max(0, len(_SHADES) - 1 - halvings)]
 
-    lines = [f"{layer:5} |{' '.join(map(shade, head_shares))}|" for layer, head_shares in shares.items()]
+    lines = [f"{layer:5} |{' '.join(map(shade, heads))}|" for layer, heads in shares.items()]
     return "\n".join([f"layer  KV heads; each step of '{_SHADES}' doubles how much a head's error matters", *lines])
 
 
