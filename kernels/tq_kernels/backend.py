@@ -67,8 +67,11 @@ class Backend(ABC):
         Exact tokens come back bit for bit.
         """
 
-    def busiest_loop(self) -> tuple[Callable[[], None], int] | None:
-        """For a benchmark: a call that does only attention's kind of multiply-adds, and how many it does."""
+    def busiest_loop(self, *, of_chunks: Plan | None = None) -> tuple[Callable[[], None], int] | None:
+        """For a benchmark: a call that does only attention's kind of multiply-adds, and how many it does.
+
+        They are a decoding step's kind, or a chunk's over pages of the given plan.
+        """
         return None
 
     # For pools whose pages are one strip each, outside any store.

@@ -124,19 +124,29 @@ def attention_alone(work: Workload, size: Size, device: torch.device, kv_heads: 
         actions = [functools.partial(operations.attend, layer.backend, store, query, attention) for store in stores]
         require_close(ours(bits), actions[0](), _reference(query, layer.keys, layer.values), _TOLERANCE)
         timers[ours(bits)] = kernel_timer(actions)
-    busiest = layer.backend.busiest_loop()
-    if busiest is not None:
-        timers[_BUSIEST] = kernel_timer([busiest[0]])
-    results = interleaved(_case("attention alone", size, kv_heads), timers, work.layer_rounds)
-    peak_rate = None if busiest is None else busiest[1] / results.pop(_BUSIEST).median
+    case, products = _case("attention alone", size, kv_heads), 2 * query.numel() * size[1]
+    results = _against_the_peak(case, timers, work.layer_rounds, layer.backend.busiest_loop(), products)
+    results[DENSE].note = str(dense)
     for name, result in results.items():
         result.bytes_read = read[name]
-        if name == DENSE:
-            result.note = str(dense)
-        elif peak_rate is not None:
-            rate = 2 * query.numel() * size[1] / result.median
-            result.note = f"{rate / peak_rate:.0%} of {peak_rate / 1e9:.0f} G multiply-adds a second"
         yield result
+
+
+def _against_the_peak(
+    case: str,
+    timers: dict[str, Callable[[], float]],
+    rounds: int,
+    busiest: tuple[Callable[[], None], int] | None,
+    products: int,
+) -> dict[str, Result]:
+    """Time contenders that each do so many multiply-adds, and note their share of the rate of the busiest loop."""
+    if busiest is None:
+        return interleaved(case, timers, rounds)
+    results = interleaved(case, timers | {_BUSIEST: kernel_timer([busiest[0]])}, rounds)
+    peak_rate = busiest[1] / results.pop(_BUSIEST).median
+    for result in results.values():
+        result.note = f"{products / result.median / peak_rate:.0%} of {peak_rate / 1e9:.0f} G multiply-adds a second"
+    return results
 
 
 def decode_step(work: Workload, size: Size, device: torch.device, kv_heads: int = KV_HEADS) -> Iterator[Result]:
@@ -203,7 +213,9 @@ def chunk(work: Workload, device: torch.device, config: Any) -> Iterator[Result]
         require_close(ours(bits), attend()[:, :, -1:], _reference(query[:, :, -1:].contiguous(), *held), _TOLERANCE)
         timers[ours(bits)] = functools.partial(seconds, attend)
     shape = f"{heads} heads of {config.head_dim} on {config.num_key_value_heads}"
-    results = interleaved(f"chunk of {tokens:,} after {past:,}, {shape}", timers, work.model_rounds)
+    case, products = f"chunk of {tokens:,} after {past:,}, {shape}", query.numel() * (2 * past + tokens)
+    busiest = layer.backend.busiest_loop(of_chunks=store.plan)
+    results = _against_the_peak(case, timers, work.model_rounds, busiest, products)
     results[DENSE].note = str(dense)
     yield from results.values()
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..backend import FEWEST_FUSED_TOKENS, Appender, Attender, Backend, Packer
 from ..calls import Attention, Observed, Part, Spans
 from ..format import KEYS, LANES, PAGE, Codec, Segment, divide_up, page_count, round_up
+from ..plan import Plan
 from ..pool import Pool, Strips
 from ..store import Store
 from ..tensors import largest_finite
@@ -219,8 +220,9 @@ class NumbaBackend(Backend):
         """The rotation is a plain matrix product, which BLAS does best."""
         return decode(self.unpack, store, part)
 
-    def busiest_loop(self) -> tuple[Callable[[], None], int] | None:
-        if (instructions := next(iter(instruction_sets.available()), None)) is None:
+    def busiest_loop(self, *, of_chunks: Plan | None = None) -> tuple[Callable[[], None], int] | None:
+        fastest = next(iter(instruction_sets.available()), None)
+        if (instructions := fastest if of_chunks is None else products.tile_instructions(of_chunks)) is None:
             return None
         steps, strips = 256, 1 << 15
         sums = min(instructions.accumulators, instructions.words // 2) * 3 // 4  # its factors need registers too
