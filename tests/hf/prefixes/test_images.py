@@ -9,7 +9,7 @@ from helpers import relative_error
 from tq_hf import enable
 from tq_hf.host.private import MEDIA_ENCODER
 
-IMAGE = 120
+IMAGE_START, IMAGE = 119, 120
 VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 SQUARE = VISION | {"image_size": 32, "patch_size": 2}
 ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
@@ -30,6 +30,7 @@ CONFIGS = {  # each image takes 256 tokens
     "qwen2_vl": {
         "text_config": BASE | {"head_dim": 16, "rope_parameters": ROPE},
         "vision_config": {"depth": 1, "embed_dim": 32, "hidden_size": 64, "num_heads": 2, "patch_size": 2},
+        "vision_start_token_id": IMAGE_START,
         "image_token_id": IMAGE,
     },
     "gemma3": {
@@ -67,7 +68,8 @@ class Chat:
 
     def ask(self, seeds, question=0, grid=(32, 32), **options):
         """Each image follows 150 tokens of text, and a question ends the prompt. Also counts the images encoded."""
-        parts = [part for nth in range(len(seeds)) for part in (words(150, nth), torch.full((1, 256), IMAGE))]
+        image = torch.tensor([[IMAGE_START] + [IMAGE] * 256])
+        parts = [part for nth in range(len(seeds)) for part in (words(150, nth)[:, :-1], image)]
         prompt = torch.cat([*parts, words(150, len(seeds))[:, :20], words(140, 50 + question)], 1)
         options |= {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
         with torch.profiler.profile(record_shapes=True) as profile:  # a hook would turn reuse off
