@@ -11,6 +11,7 @@ import pytest
 
 from helpers import FIXTURES
 from tq_eval.inputs import paper
+from tq_eval.report.comparison import changed_answers
 from tq_eval.report.looks import Looks
 
 
@@ -68,6 +69,15 @@ def test_figures_are_also_pdf_tables_also_latex_and_pairs_only_csv(labelled, ref
 def test_the_latex_compiles(labelled):
     done = subprocess.run(["pdflatex", "-halt-on-error", "report.tex"], cwd=labelled, capture_output=True, check=False)
     assert done.returncode == 0, done.stdout[-1500:]
+
+
+def test_answers_count_as_unchanged_by_their_words_and_not_by_their_scores():
+    def rows(*responses):
+        return [{"sample": str(nth), "response": text, "score": 1.0} for nth, text in enumerate(responses)]
+
+    tables = changed_answers({"full": rows("a", "b", "c"), "one": rows("a", "b", "C"), "two": rows("b", "a", "c")})
+    assert list(tables) == ["Unchanged answers"]
+    assert tables["Unchanged answers"][1:] == [["one", "3", "2"], ["two", "3", "1"]]
 
 
 def test_a_method_keeps_its_colour_whatever_is_beside_it():
