@@ -11,7 +11,7 @@ import pytest
 
 from helpers import FIXTURES
 from tq_eval.inputs import paper
-from tq_eval.report.comparison import changed_answers
+from tq_eval.report.comparison import unchanged_answers
 from tq_eval.report.looks import Looks
 
 
@@ -75,9 +75,8 @@ def test_answers_count_as_unchanged_by_their_words_and_not_by_their_scores():
     def rows(*responses):
         return [{"sample": str(nth), "response": text, "score": 1.0} for nth, text in enumerate(responses)]
 
-    tables = changed_answers({"full": rows("a", "b", "c"), "one": rows("a", "b", "C"), "two": rows("b", "a", "c")})
-    assert list(tables) == ["Unchanged answers"]
-    assert tables["Unchanged answers"][1:] == [["one", "3", "2"], ["two", "3", "1"]]
+    table = unchanged_answers({"full": rows("a", "b", "c"), "one": rows("a", "b", "C"), "two": rows("b", "a", "c")})
+    assert table[1:] == [["full", "3", "3"], ["one", "3", "2"], ["two", "3", "1"]]
 
 
 def test_a_method_keeps_its_colour_whatever_is_beside_it():

@@ -95,17 +95,20 @@ def _without_interval(text: str, note: str | None = None) -> Cell:
     return Cell(text, low="", high="", note=text if note is None else note)
 
 
-def changed_answers(methods: Methods) -> dict[str, Table]:
-    """For each method, how many answers are the full cache's word for word, and the sample on which it lost most."""
-    unchanged = [["Method", "Samples", "With the full cache's answer"]]
-    losses = [["Method", "Sample", "Its answer", "The full cache's"]]
+def unchanged_answers(methods: Methods) -> Table:
+    """For each method, how many answers are the full cache's, word for word."""
+    table = [["Method", "Samples", "With the full cache's answer"]]
     for method, rows in methods.items():
-        pairs = list(zip(rows, methods["full"], strict=True))
-        if method != "full":
-            same = sum(row["response"] == full["response"] for row, full in pairs)
-            unchanged.append([method, str(len(pairs)), str(same)])
-        row, full = min(pairs, key=lambda pair: pair[0]["score"] - pair[1]["score"])
+        same = sum(row["response"] == full["response"] for row, full in zip(rows, methods["full"], strict=True))
+        table.append([method, str(len(rows)), str(same)])
+    return table
+
+
+def changed_answers(methods: Methods) -> dict[str, Table]:
+    """For each method, the sample on which it lost most to the full cache."""
+    table = [["Method", "Sample", "Its answer", "The full cache's"]]
+    for method, rows in methods.items():
+        row, full = min(zip(rows, methods["full"], strict=True), key=lambda pair: pair[0]["score"] - pair[1]["score"])
         if row["score"] < full["score"]:
-            losses.append([method, row["sample"], row["response"][:300], full["response"][:300]])
-    tables = {"Unchanged answers": unchanged, "Largest losses": losses}
-    return {title: table for title, table in tables.items() if len(table) > 1}
+            table.append([method, row["sample"], row["response"][:300], full["response"][:300]])
+    return {"Largest losses": table} if len(table) > 1 else {}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ...inputs import paper
 from ...report.cautions import tasks_that_rank_nothing
-from ...report.comparison import BITS, Comparison, Range, changed_answers, lead
+from ...report.comparison import BITS, Comparison, Range, changed_answers, lead, unchanged_answers
 from ...report.looks import Looks
 from ...report.plots import Figure, quality_against_memory
 from ...report.scores import Methods, grouped, mean
@@ -43,7 +43,8 @@ def section(run: Run, methods: Methods, against: str) -> Section:
         BITS,
         comparison.note,
     ]
-    return Section("LongBench", notes, table, {"By task": tasks} | changed_answers(methods), comparison.every_pair())
+    details = {"By task": tasks, "Unchanged answers": unchanged_answers(methods)} | changed_answers(methods)
+    return Section("LongBench", notes, table, details, comparison.every_pair())
 
 
 def plots(run: Run, methods: Methods, looks: Looks) -> Iterator[tuple[str, Figure]]:
