@@ -202,7 +202,7 @@ def chunk(work: Workload, device: torch.device, config: Any) -> Iterator[Result]
     one_query, keys, values = random_tokens(config, (1, past + tokens), dtype=work.dtype, device=device)
     query = torch.randn(1, heads, tokens, config.head_dim, dtype=work.dtype, device=device)
     dense, causal = _best_dense_for_a_chunk(query, keys, values), Attention(config.head_dim**-0.5, causal=True)
-    timers = {DENSE: functools.partial(seconds, functools.partial(dense.attend, query))}
+    timers: dict[str, Callable[[], float]] = {DENSE: functools.partial(seconds, functools.partial(dense.attend, query))}
     for bits in BITS:
         cache = filled(f"turboquant:{bits}", config, one_query, keys[:, :, :past], values[:, :, :past])
         layer: Any = cache.layers[0]
