@@ -15,6 +15,7 @@ from tq_kernels.format import PAGE
 from tq_kernels.numba_backend import backend as numba_backend
 from tq_kernels.numba_backend.attend import LONG_PAGES
 from tq_kernels.numba_backend.instruction_sets import BY_NAME
+from tq_kernels.numba_backend.tiles import GROUP_PAGES
 
 LONG = LONG_PAGES * PAGE + 70
 # What rounding the coords, queries and weights may add, where values have no mean to hide it.
@@ -64,6 +65,15 @@ def test_wide_levels_are_not_rounded_to_bytes_and_any_processor_has_floats(monke
     check("numba", build("numba", 64, LONG, value_mean=0.0, bits=8), query, tolerance=IN_WORDS)
     in_floats(monkeypatch)
     check("numba", build("numba", 64, LONG, value_mean=0.0), query)
+
+
+def test_each_pages_means_count_when_the_peak_keeps_rising():
+    length = (2 * GROUP_PAGES + 3) * PAGE + 70
+    layer = build("numba", 32, length, bits=8)
+    keys, values = (layer.store.pool.strip(side).mean for side in (0, 1))
+    keys.copy_(torch.linspace(0, 2, len(keys)).view(-1, *[1] * (keys.dim() - 1)))
+    values.normal_()
+    check("numba", layer, torch.randn(1, 2, 45, 32) + 0.5, tolerance=IN_WORDS)
 
 
 @pytest.mark.parametrize("width", [5, 8])

@@ -81,7 +81,7 @@ def _attend_exact(call: ChunkCall, work: Work, first_slot: int, count: int, posi
                 restrict(attention, tile, offset(work.scores, index * TILE), work.start, place, 1, spare)
         elif not sees_all(attention, tile, work.start, position, seen):
             restrict(attention, tile, work.scores, work.start, position, seen, spare)
-        weigh(tile, work.scores, seen, highest(work.scores, seen), ones, value_dim, 0)
+        weigh(tile, work.scores, seen, highest(work.scores, seen), ones, tile.sums, value_dim)
         values = Matrix(work.values, value_dim, seen, value_dim)
         add_transposed_product(Matrix(tile.sums, TILE, value_dim, TILE), values, scores)
 

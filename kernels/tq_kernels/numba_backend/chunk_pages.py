@@ -17,6 +17,7 @@ from .scales import read_scales
 from .softmax import UNSEEN, AttendCall
 from .tile_loops import TILE
 from .tiles import (
+    GROUP_PAGES,
     Tile,
     highest,
     load_tile,
@@ -65,12 +66,11 @@ class Work(NamedTuple):
 class _Page(NamedTuple):
     """A page that has been unpacked into the work's `keys` and `values`."""
 
+    number: int  # in its group
     tokens: int
     per_word: int
     key_coords: int
     value_coords: int
-    key_mean: Matrix  # [1, key dim], or with no columns
-    value_mean: Matrix
     key_units: Floats  # [PAGE]
     key_biases: Floats
     value_units: Floats
@@ -206,11 +206,7 @@ def _score(call: ChunkCall, work: Work, tile: Tile, page: _Page) -> Any:
         fill(scores, PAGE * TILE, _ZERO)
         keys, folded = Matrix(work.keys, PAGE, page.key_coords, PAGE), Matrix(tile.folded, TILE, page.key_coords, TILE)
         add_transposed_product(Matrix(scores, TILE, PAGE, TILE), keys, folded)
-    mean, even, odd = page.key_mean.data, tile_of(0.0), tile_of(0.0)
-    for channel in range(0, page.key_mean.columns, 2):
-        even += load_tile(tile.queries, channel * TILE) * mean[channel]
-        odd += load_tile(tile.queries, (channel + 1) * TILE) * mean[channel + 1]
-    of_mean, unit, top = even + odd, load_tile(tile.units, 0), tile_of(UNSEEN)
+    of_mean, unit, top = load_tile(tile.mean_scores, page.number * TILE), load_tile(tile.units, 0), tile_of(UNSEEN)
     for slot in range(page.tokens):
         product = load_tile(scores, slot * TILE) * page.key_units[slot] + page.key_biases[slot]
         store(scores, slot * TILE, product * unit + of_mean)
@@ -222,8 +218,7 @@ def _score(call: ChunkCall, work: Work, tile: Tile, page: _Page) -> Any:
 def _add_values(call: ChunkCall, work: Work, tile: Tile, page: _Page, mass: Any, peak: Any, weights: Floats) -> None:
     """Add the weighted values to the sums. peak: the largest weight. weights: room for the rounded ones."""
     scores, coords = work.scores, page.value_coords
-    for channel in range(page.value_mean.columns):
-        store(tile.sums, channel * TILE, mass * page.value_mean.data[channel] + load_tile(tile.sums, channel * TILE))
+    store(tile.masses, page.number * TILE, mass)
     if not page.per_word:
         values, unrounded = Matrix(work.values, PAGE, coords, page.tokens), Matrix(scores, TILE, page.tokens, TILE)
         add_tile_product(Matrix(tile.coded, TILE, coords, TILE), values, unrounded)
@@ -240,47 +235,92 @@ def _add_values(call: ChunkCall, work: Work, tile: Tile, page: _Page, mass: Any,
         store(tile.coded, place, load_tile(scores, place) * unit + load_tile(tile.coded, place))
 
 
+@inlined
+def _page_words(view: StoreView, work: Work, position: int) -> Words:
+    return offset(view.pages, page_id(view, work.row, position) * view.page_stride)
+
+
 @helper
-def attend_pages(call: ChunkCall, work: Work, start: int, stop: int, per_word: int) -> None:
+def _read_means(view: StoreView, work: Work, side: int, start: int, pages: int, room: Floats) -> Matrix:
+    """[pages, dim], or with no columns if pages are not centred."""
+    entry = _entry(view, work.head, side, 0)
+    dim = (view.key_dim if side == KEYS else view.value_dim) * entry.centred
+    for number in range(pages):
+        mean = offset(_page_words(view, work, start + number * PAGE), entry.mean)
+        floats_at(as_bytes(mean), BFLOAT16, dim, offset(room, number * dim))
+    return Matrix(room, dim, pages, dim)
+
+
+@inlined
+def _begin_group(tile: Tile, key_means: Matrix) -> None:
+    fill(tile.decays, TILE, float32(1.0))
+    fill(tile.masses, GROUP_PAGES * TILE, _ZERO)
+    fill(tile.mean_scores, GROUP_PAGES * TILE, _ZERO)
+    scores = Matrix(tile.mean_scores, TILE, key_means.rows, TILE)
+    add_tile_product(scores, key_means, Matrix(tile.queries, TILE, key_means.columns, TILE))
+
+
+@inlined
+def _end_group(tile: Tile, value_means: Matrix, value_dim: int) -> None:
+    for place in range(0, value_dim * TILE, TILE):
+        store(tile.sums, place, load_tile(tile.sums, place) * load_tile(tile.decays, 0))
+    masses = Matrix(tile.masses, TILE, value_means.rows, TILE)
+    add_transposed_product(Matrix(tile.sums, TILE, value_dim, TILE), value_means, masses)
+
+
+@helper
+def _attend_group(call: ChunkCall, work: Work, start: int, stop: int, per_word: int) -> None:
+    """Attend to up to GROUP_PAGES pages, apart from their means."""
     view, head = call.attention.store, work.head
-    keys, values = _entry(view, head, KEYS, 0), _entry(view, head, VALUES, 0)
-    key_mean, value_mean, spare = stack_floats(view.key_dim), stack_floats(view.value_dim), stack_floats(PAGE)
-    key_means, value_means = view.key_dim * keys.centred, view.value_dim * values.centred
     key_units, key_biases, value_units = stack_floats(PAGE), stack_floats(PAGE), stack_floats(PAGE)
-    weights = stack_floats(PAGE // 2 * TILE)
+    weights, spare = stack_floats(PAGE // 2 * TILE), stack_floats(PAGE)
     fill(key_units, PAGE, float32(1.0))
     fill(value_units, PAGE, float32(1.0))
-    for number in range(work.tile_count):
-        _fold(call, work, nth_tile(call, work, number), per_word)
     for position in range(start, stop, PAGE):
-        words = offset(view.pages, page_id(view, work.row, position) * view.page_stride)
-        floats_at(as_bytes(offset(words, keys.mean)), BFLOAT16, key_means, key_mean)
-        floats_at(as_bytes(offset(words, values.mean)), BFLOAT16, value_means, value_mean)
+        words = _page_words(view, work, position)
         page = _Page(
+            number=(position - start) // PAGE,
             tokens=min(PAGE, stop - position),
             per_word=per_word,
             key_coords=_coords(view, head, KEYS),
             value_coords=_coords(view, head, VALUES),
-            key_mean=Matrix(key_mean, 0, 1, key_means),
-            value_mean=Matrix(value_mean, 0, 1, value_means),
             key_units=key_units,
             key_biases=key_biases,
             value_units=value_units,
         )
         _unpack(view, call.attention.products, words, head, KEYS, work.keys)
         _unpack(view, call.attention.products, words, head, VALUES, work.values)
-        scales = read_scales(keys, words, as_words(spare))
+        scales = read_scales(_entry(view, head, KEYS, 0), words, as_words(spare))
         for slot in range(PAGE):
             key_biases[slot] = UNSEEN if scales[slot] >> 15 else _ZERO  # a sink's slot
         if per_word:
             _round_page(work, page)
+        rescaled_rows = 1 + GROUP_PAGES + page.value_coords
         for number in range(work.tile_count):
             tile = nth_tile(call, work, number)
             top = _score(call, work, tile, page)
             if not sees_all(call.attention, tile, work.start, position, page.tokens):
                 restrict(call.attention, tile, work.scores, work.start, position, page.tokens, spare)
                 top = highest(work.scores, page.tokens)
-            mass, peak = weigh(tile, work.scores, page.tokens, top, value_units, view.value_dim, page.value_coords)
+            mass, peak = weigh(tile, work.scores, page.tokens, top, value_units, tile.decays, rescaled_rows)
             _add_values(call, work, tile, page, mass, peak, weights)
+
+
+@helper
+def attend_pages(call: ChunkCall, work: Work, start: int, stop: int, per_word: int) -> None:
+    view = call.attention.store
+    key_room, value_room = stack_floats(GROUP_PAGES * view.key_dim), stack_floats(GROUP_PAGES * view.value_dim)
+    for number in range(work.tile_count):
+        _fold(call, work, nth_tile(call, work, number), per_word)
+    for first in range(start, stop, GROUP_PAGES * PAGE):
+        end = min(stop, first + GROUP_PAGES * PAGE)
+        pages = (end - first + PAGE - 1) // PAGE
+        key_means = _read_means(view, work, KEYS, first, pages, key_room)
+        value_means = _read_means(view, work, VALUES, first, pages, value_room)
+        for number in range(work.tile_count):
+            _begin_group(nth_tile(call, work, number), key_means)
+        _attend_group(call, work, first, end, per_word)
+        for number in range(work.tile_count):
+            _end_group(nth_tile(call, work, number), value_means, view.value_dim)
     for number in range(work.tile_count):
         _unfold(call, work, nth_tile(call, work, number))

@@ -20,8 +20,13 @@ _bits = operation(_INTS, _FLOATS)(lambda builder, lanes: builder.bitcast(lanes, 
 signed_byte = operation(_FLOATS, _INTS)(
     lambda builder, lanes: builder.sitofp(builder.trunc(lanes, vector(INT8, TILE)), vector(FLOAT, TILE))
 )
+_any = operation(types.boolean, LanesType(types.boolean, TILE))(
+    lambda builder, lanes: builder.icmp_unsigned("!=", builder.bitcast(lanes, INT32), INT32(0))
+)
 _ROUNDER = float32(1.5 * 2**23)  # adding it rounds to a whole number, and leaves that in the low bits
-SMALL_FIELDS = 7  # floats a query, in the fields of a Tile that have no channels
+# Pages whose means are applied together. A single page then leaves the queries and the sums out of the CPU's cache.
+GROUP_PAGES = 16
+SMALL_FIELDS = 8 + 2 * GROUP_PAGES  # floats a query, in the fields of a Tile that have no channels
 
 
 class Tile(NamedTuple):
@@ -32,10 +37,14 @@ class Tile(NamedTuple):
     peaks: Floats
     totals: Floats
     units: Floats  # of the folded queries, once those are rounded
+    mean_scores: Floats  # [GROUP_PAGES]: the scores of each page's mean key
+    # The next three adjoin, since a page that raises a peak rescales them together.
+    decays: Floats  # what the sums are still to be multiplied by
+    masses: Floats  # [GROUP_PAGES]: the weight of each page's mean value, which the sums still lack
+    coded: Floats  # [coords]: the part of the sums that is still to be unfolded
+    folded: Floats  # [coords]
     queries: Floats  # [key dim]
     sums: Floats  # [value dim]
-    folded: Floats  # [coords]
-    coded: Floats  # [coords]: the part of the sums that is still to be unfolded
 
 
 def tile_floats(key_dim: int, value_dim: int, coords: int) -> int:
@@ -48,18 +57,21 @@ _tile_floats = inlined(tile_floats)
 @inlined
 def tile_at(tiles: Floats, number: int, key_dim: int, value_dim: int, coords: int) -> Tile:
     start = offset(tiles, number * _tile_floats(key_dim, value_dim, coords))
-    queries = offset(start, SMALL_FIELDS * TILE)
-    folded = offset(queries, (key_dim + value_dim) * TILE)
+    coded = offset(start, SMALL_FIELDS * TILE)
+    queries = offset(coded, 2 * coords * TILE)
     return Tile(
         stops=as_longs(start),
         masks=as_longs(offset(start, 2 * TILE)),
         peaks=offset(start, 4 * TILE),
         totals=offset(start, 5 * TILE),
         units=offset(start, 6 * TILE),
+        mean_scores=offset(start, 7 * TILE),
+        decays=offset(start, (7 + GROUP_PAGES) * TILE),
+        masses=offset(start, (8 + GROUP_PAGES) * TILE),
+        coded=coded,
+        folded=offset(coded, coords * TILE),
         queries=queries,
         sums=offset(queries, key_dim * TILE),
-        folded=folded,
-        coded=offset(folded, coords * TILE),
     )
 
 
@@ -123,10 +135,10 @@ def highest(scores: Floats, count: int) -> Any:
 
 
 @inlined
-def weigh(tile: Tile, scores: Floats, count: int, top: Any, units: Floats, value_dim: int, coords: int) -> Any:
+def weigh(tile: Tile, scores: Floats, count: int, top: Any, units: Floats, sums: Floats, rows: int) -> Any:
     """Turn scores [count, TILE], of which `top` has the highest, into weights times each token's unit.
 
-    The sums are rescaled if a peak rises. Returns the sum of the weights, and the largest of their products.
+    If a peak rises, sums [rows, TILE] are rescaled. Returns the sum of the weights, and the largest of their products.
     """
     before = load_tile(tile.peaks, 0)
     peak, mass, largest = larger(top, before), tile_of(0.0), tile_of(TINY)
@@ -137,16 +149,10 @@ def weigh(tile: Tile, scores: Floats, count: int, top: Any, units: Floats, value
         largest = larger(weight * units[slot], largest)
     decay = exp2(before - peak)
     store(tile.totals, 0, load_tile(tile.totals, 0) * decay + mass)
-    store(tile.peaks, 0, decay)  # for a moment, to read it lane by lane
-    has_risen = False
-    for lane in range(TILE):
-        has_risen |= tile.peaks[lane] < 1
     store(tile.peaks, 0, peak)
-    if has_risen:
-        for place in range(0, value_dim * TILE, TILE):
-            store(tile.sums, place, load_tile(tile.sums, place) * decay)
-        for place in range(0, coords * TILE, TILE):
-            store(tile.coded, place, load_tile(tile.coded, place) * decay)
+    if _any(decay < 1):
+        for place in range(0, rows * TILE, TILE):
+            store(sums, place, load_tile(sums, place) * decay)
     return mass, largest
 
 
