@@ -24,7 +24,7 @@ _any = operation(types.boolean, LanesType(types.boolean, TILE))(
     lambda builder, lanes: builder.icmp_unsigned("!=", builder.bitcast(lanes, INT32), INT32(0))
 )
 _ROUNDER = float32(1.5 * 2**23)  # adding it rounds to a whole number, and leaves that in the low bits
-# Pages whose means are applied together. A single page then leaves the queries and the sums out of the CPU's cache.
+# Means are applied for so many pages at once. Between those times, the queries and sums need not be in the CPU's cache.
 GROUP_PAGES = 16
 SMALL_FIELDS = 8 + 2 * GROUP_PAGES  # floats a query, in the fields of a Tile that have no channels
 
